@@ -1,0 +1,52 @@
+"""The `gpu-agent` command.
+
+Each command is a module here with `configure(parser)` and `run(arguments) -> exit code`. Only the
+chosen one is imported, so `run` never pays for the simulator or for terminal tables.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from agent import __version__
+from agent.errors import AgentError
+from agent.model.text import printable
+
+COMMANDS = {
+    "run": "Run the agent",
+    "status": "Show what the running agent sees",
+    "doctor": "Diagnose this node, changing nothing",
+    "config": "Check a config file, or show the settings in force",
+    "demo": "Watch the agent serve a simulated node",
+    "sim": "Make a simulated GPU node, and break it",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="gpu-agent", description="Serves a Kubernetes node's NVIDIA GPUs.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
+        if words[:1] == [name]:
+            module = import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except AgentError as error:
+        for line in str(error).split("\n"):
+            print(f"gpu-agent: {printable(line)}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `| head` does. Keep the interpreter's last flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
