@@ -1,0 +1,70 @@
+# Each target installs what it needs into .venv first. ARGS reaches the command: make test ARGS='-k driver'
+
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.11 \
+	--generate-hashes --no-annotate --custom-compile-command 'make lock' $(ARGS)
+SCRIPTS = $(shell grep -rl '^\#!/usr/bin/env bash' .ci tests/lab)
+
+.PHONY: help demo test lint lint-scripts install-test e2e hardware-test bench generate lock
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+demo: $(VENV)/.agent ## Run the agent on a simulated node; ARGS=--keep leaves it running
+	$(BIN)/gpu-agent demo $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests that need no root, GPU, cluster or network
+	$(BIN)/pytest -n auto tests --ignore=tests/e2e --ignore=tests/hardware \
+		--ignore=tests/packaging/test_install.py $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and the layering of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lint-scripts: $(VENV)/.tools ## Check the Dockerfile and the shell scripts
+	$(BIN)/hadolint Dockerfile
+	$(BIN)/shellcheck $(SCRIPTS)
+
+install-test: $(VENV)/.dev ## Install from a wheel and from git, and run the demo outside the checkout
+	$(BIN)/pytest -n 2 tests/packaging/test_install.py $(ARGS)
+
+e2e: $(VENV)/.dev ## Test the image and the chart on a real kubelet (needs root and Debian)
+	$(BIN)/pytest tests/e2e --durations=5 $(ARGS)
+
+hardware-test: $(VENV)/.dev ## Run read-only checks on this machine's GPUs; skips if it has none
+	$(BIN)/pytest tests/hardware $(ARGS)
+
+bench: $(VENV)/.dev ## Measure start-up, memory and admission latency
+	$(BIN)/python -m tests.bench $(ARGS)
+
+generate: $(VENV)/.dev ## Rewrite the generated files from their sources
+	$(BIN)/python -m tests.generate
+
+lock: $(VENV)/.tools ## Lock the dependencies again; ARGS=--upgrade moves them to new releases
+	$(LOCK) pyproject.toml -o requirements.lock
+	$(LOCK) .ci/build.in -o .ci/build.lock
+	$(LOCK) .ci/tools.in -o .ci/tools.lock
+	$(LOCK) pyproject.toml --extra dev -c requirements.lock -c .ci/build.lock -o .ci/dev.lock
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.agent: pyproject.toml requirements.lock .ci/build.lock | $(BIN)/pip
+	$(INSTALL) --require-hashes -r requirements.lock -r .ci/build.lock
+	$(INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.dev: .ci/dev.lock | $(VENV)/.agent
+	$(INSTALL) --require-hashes -r $<
+	@touch $@
+
+$(VENV)/.tools: .ci/tools.lock | $(BIN)/pip
+	$(INSTALL) --require-hashes -r $<
+	@touch $@
