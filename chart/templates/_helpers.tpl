@@ -1,0 +1,67 @@
+{{- define "agent.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "agent.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (include "agent.name" .) -}}
+{{- end -}}
+
+{{- define "agent.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "agent.labels" -}}
+{{ include "agent.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end -}}
+
+{{/* The metadata of every namespaced object. */}}
+{{- define "agent.metadata" -}}
+name: {{ include "agent.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "agent.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "agent.image" -}}
+{{- with .Values.image -}}
+{{- if .digest -}}
+{{ .repository }}@{{ .digest }}
+{{- else -}}
+{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Not empty if the agent needs OpenShift's privileged SCC. */}}
+{{- define "agent.needsScc" -}}
+{{- $wanted := toString .Values.openshift.scc -}}
+{{- if or (eq $wanted "true") (and (eq $wanted "auto") (.Capabilities.APIVersions.Has "security.openshift.io/v1")) -}}
+true
+{{- end -}}
+{{- end -}}
+
+{{/*
+Turns a tree of settings into env entries. Takes a list: the variables' prefix, and the tree.
+All but strings go through toJson, since Helm would print a large number as 1e+06.
+*/}}
+{{- define "agent.settingsEnv" -}}
+{{- $prefix := first . -}}
+{{- range $key, $value := last . -}}
+  {{- $name := printf "%s%s" $prefix (regexReplaceAll "[A-Z]" $key "_${0}" | upper) -}}
+  {{- if kindIs "map" $value -}}
+    {{- include "agent.settingsEnv" (list (printf "%s__" $name) $value) -}}
+  {{- else if not (kindIs "invalid" $value) -}}
+    {{- $words := list -}}
+    {{- range ternary $value (list $value) (kindIs "slice" $value) -}}
+      {{- $words = append $words (ternary . (toJson .) (kindIs "string" .)) -}}
+    {{- end }}
+- name: {{ $name }}
+  value: {{ join "," $words | quote }}
+  {{- end -}}
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,92 @@
+{{- $settings := mustMergeOverwrite (dict "kubelet" (dict "dir" .Values.kubeletDir)) .Values.settings -}}
+{{- $annotations := deepCopy .Values.podAnnotations -}}
+{{- if include "agent.needsScc" . -}}
+  {{- $_ := set $annotations "openshift.io/required-scc" "privileged" -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "agent.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "agent.selector" . | nindent 6 }}
+  updateStrategy:
+    {{- if eq .Values.updateStrategy.type "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    {{- toYaml .Values.updateStrategy | nindent 4 }}
+    {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- merge (include "agent.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      {{- with $annotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "agent.serviceAccount" . }}
+      # NVML names the processes on a GPU by the host's process IDs.
+      hostPID: true
+      # A Service called gpu-agent would otherwise add variables that look like settings.
+      enableServiceLinks: false
+      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
+      {{- if get $.Values $key }}
+      {{- pick $.Values $key | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: agent
+          image: {{ include "agent.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          securityContext:
+            # It opens every GPU, makes device nodes and loads nvidia-uvm.
+            privileged: true
+            readOnlyRootFilesystem: true
+            runAsUser: 0
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            # Where NVIDIA's runtime is the default, this keeps it, and any fault of its own, away from the agent.
+            - name: NVIDIA_VISIBLE_DEVICES
+              value: void
+            {{- include "agent.settingsEnv" (list "GPU_AGENT_" $settings) | trim | nindent 12 }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: http
+              containerPort: {{ dig "http" "port" 9400 $settings | default 9400 | int }}
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            {{- with .Values.livenessProbe }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            {{- with .Values.readinessProbe }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            # Propagation shows a driver container that mounts its tree after the agent has started.
+            - name: host
+              mountPath: /host
+              mountPropagation: HostToContainer
+            # NVML looks for the driver's daemons here, so the agent links their sockets in.
+            - name: run
+              mountPath: /run
+      volumes:
+        - name: host
+          hostPath: {path: /, type: Directory}
+        - name: run
+          emptyDir: {}

@@ -1,0 +1,77 @@
+# values.schema.json checks these at install: an unknown key is an error.
+
+image:
+  # No image is published. Build and push one (docs/install.md), and name it here without a tag.
+  repository: gpu-node-agent
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:..., which wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# [{name: my-registry}]
+imagePullSecrets: []
+
+# The agent's settings (docs/configuration.md), in camelCase. Each becomes one environment variable:
+#   settings:
+#     log: {format: json}                  # GPU_AGENT_LOG__FORMAT=json
+#     injection: {strategies: [cdi-cri]}   # GPU_AGENT_INJECTION__STRATEGIES=cdi-cri
+settings: {}
+
+# The kubelet's --root-dir on the host.
+kubeletDir: /var/lib/kubelet
+
+# More environment variables, as in a pod spec. NVIDIA's own names work: [{name: PASS_DEVICE_SPECS, value: "true"}]
+extraEnv: []
+
+# The agent idles on a node with no GPU, so by default it runs on all Linux nodes and needs no labels.
+# Add to nodeSelector, or set affinity, to keep it to GPU nodes.
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+  - key: CriticalAddonsOnly
+    operator: Exists
+
+# An evicted agent takes the node's GPUs off the market.
+priorityClassName: system-node-critical
+
+# No CPU limit: a throttled agent would delay the admission of every GPU pod.
+resources:
+  requests:
+    cpu: 10m
+    memory: 96Mi
+  limits:
+    memory: 512Mi
+
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 10%
+
+# Timings only. The paths are fixed, and the port follows settings.http.port.
+livenessProbe:
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  periodSeconds: 3
+  timeoutSeconds: 2
+  failureThreshold: 2
+
+podLabels: {}
+podAnnotations: {}
+
+serviceAccount:
+  create: true
+  # Empty means the name of the DaemonSet.
+  name: ""
+  annotations: {}
+
+openshift:
+  # Lets the agent use the privileged SecurityContextConstraints. auto: if the cluster has that API.
+  scc: auto
+
+# Names the objects, in place of the release's name.
+fullnameOverride: ""
