@@ -1,0 +1,42 @@
+# Any image with glibc, coreutils and Python 3.11 or later will do. NVIDIA's libraries do not load on musl.
+ARG BASE=python:3.13-slim-trixie
+
+# pip and the build backend stay in this stage and in the two that start from it.
+FROM ${BASE} AS builder
+ARG PIP_INDEX_URL
+COPY .ci/build.lock /src/
+RUN python -m venv /opt/builder \
+ && /opt/builder/bin/pip install --no-cache-dir --require-hashes -r /src/build.lock \
+ && python -m venv --without-pip /opt/gpu-agent
+
+# Bytecode is checked by nothing, so it stays valid when a builder rewrites timestamps.
+FROM builder AS dependencies
+ARG PIP_INDEX_URL
+COPY requirements.lock /src/
+RUN /opt/builder/bin/pip --python /opt/gpu-agent/bin/python install \
+      --no-cache-dir --no-compile --only-binary :all: --require-hashes -r /src/requirements.lock \
+ && python -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/gpu-agent/lib
+
+FROM builder AS agent
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY agent agent
+RUN /opt/builder/bin/hatchling build --target wheel \
+ && /opt/builder/bin/pip --python /opt/gpu-agent/bin/python install \
+      --no-cache-dir --no-compile --no-index --no-deps dist/*.whl \
+ && python -m compileall -q --invalidation-mode unchecked-hash /opt/gpu-agent/lib
+
+FROM ${BASE}
+# Python's own images ship the standard library without bytecode, and a read-only root cannot cache any.
+RUN python -m compileall -q -j 0 --invalidation-mode unchecked-hash -x '/(tests?|site-packages)/' \
+      "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+COPY --from=dependencies /opt/gpu-agent /opt/gpu-agent
+COPY --from=agent /opt/gpu-agent/lib /opt/gpu-agent/lib
+COPY --from=agent /opt/gpu-agent/bin/gpu-agent /usr/local/bin/
+# Where NVIDIA's runtime is the default, "void" keeps it, and any fault of its own, away from the agent.
+ENV NVIDIA_VISIBLE_DEVICES=void
+LABEL org.opencontainers.image.title="gpu-node-agent" \
+      org.opencontainers.image.description="Finds the NVIDIA driver and serves GPUs to the kubelet"
+EXPOSE 9400
+ENTRYPOINT ["gpu-agent"]
+CMD ["run"]
