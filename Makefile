@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.11 \
 	--generate-hashes --no-annotate --custom-compile-command 'make lock' $(ARGS)
-SCRIPTS = $(shell grep -rl '^\#!/usr/bin/env bash' .ci tests/lab)
+SCRIPTS = tests/lab/common.sh $(shell grep -rl "^\#!/usr/bin/env bash" .ci tests/lab)
 
 .PHONY: help demo test lint lint-scripts install-test e2e hardware-test bench generate lock
 
@@ -28,8 +28,8 @@ lint: $(VENV)/.dev ## Check style, types and the layering of imports
 	$(BIN)/lint-imports
 
 lint-scripts: $(VENV)/.tools ## Check the Dockerfile and the shell scripts
-	$(BIN)/hadolint Dockerfile
-	$(BIN)/shellcheck $(SCRIPTS)
+	$(BIN)/hadolint Dockerfile tests/lab/workload/Dockerfile
+	$(BIN)/shellcheck --exclude SC1090,SC1091 $(SCRIPTS)
 
 install-test: $(VENV)/.dev ## Install from a wheel and from git, and run the demo outside the checkout
 	$(BIN)/pytest -n 2 tests/packaging/test_install.py $(ARGS)
