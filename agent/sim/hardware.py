@@ -1,0 +1,137 @@
+"""The GPU models that can be simulated, with the figures that NVIDIA publishes for them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+NVIDIA = 0x10DE
+
+
+class Engines(NamedTuple):
+    copy: int
+    decoder: int
+    encoder: int
+    jpeg: int
+    ofa: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a MIG profile has in common across models. Queries take its index, all else its id."""
+
+    index: int
+    id: int
+    slices: int
+    starts: tuple[int, ...]
+    size: int  # In memory slices, as are the starts.
+    limit: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    shape: Shape
+    memory_mib: int
+    multiprocessors: int
+    engines: Engines
+
+
+@dataclass(frozen=True)
+class Switch:
+    device_id: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    device_id: int
+    subsystem_id: int
+    memory_mib: int
+    reserved_mib: int
+    capability: tuple[int, int]
+    architecture: int
+    vbios: str
+    machine: str
+    nvlinks: int = 0
+    switch: Switch | None = None
+    fabric: bool = False
+    profiles: tuple[Profile, ...] = ()
+
+
+_1G = Shape(index=0, id=19, slices=1, starts=(0, 1, 2, 3, 4, 5, 6), size=1, limit=7)
+_1G_MEDIA = Shape(index=7, id=20, slices=1, starts=(0, 1, 2, 3, 4, 5, 6), size=1, limit=1)
+_1G_DOUBLE = Shape(index=9, id=15, slices=1, starts=(0, 2, 4, 6), size=2, limit=4)
+_2G = Shape(index=1, id=14, slices=2, starts=(0, 2, 4), size=2, limit=3)
+_3G = Shape(index=2, id=9, slices=3, starts=(0, 4), size=4, limit=2)
+_4G = Shape(index=3, id=5, slices=4, starts=(0,), size=4, limit=1)
+_7G = Shape(index=4, id=0, slices=7, starts=(0,), size=8, limit=1)
+
+MODELS = {
+    "t4": Model(
+        name="Tesla T4",
+        device_id=0x1EB8,
+        subsystem_id=0x12A2,
+        memory_mib=15360,
+        reserved_mib=443,
+        capability=(7, 5),
+        architecture=6,
+        vbios="90.04.96.00.01",
+        machine="g4dn.xlarge",
+    ),
+    "l4": Model(
+        name="NVIDIA L4",
+        device_id=0x27B8,
+        subsystem_id=0x16CA,
+        memory_mib=23034,
+        reserved_mib=469,
+        capability=(8, 9),
+        architecture=8,
+        vbios="95.04.29.00.07",
+        machine="Google Compute Engine",
+    ),
+    "a100": Model(
+        name="NVIDIA A100-SXM4-40GB",
+        device_id=0x20B0,
+        subsystem_id=0x134F,
+        memory_mib=40960,
+        reserved_mib=514,
+        capability=(8, 0),
+        architecture=7,
+        vbios="92.00.45.00.03",
+        machine="DGXA100 920-23687-2530-000",
+        nvlinks=12,
+        switch=Switch(device_id=0x1AF1, count=6),
+        profiles=(
+            Profile("1g.5gb", _1G, 4864, 14, Engines(1, 0, 0, 0, 0)),
+            Profile("1g.5gb+me", _1G_MEDIA, 4864, 14, Engines(1, 1, 0, 1, 1)),
+            Profile("1g.10gb", _1G_DOUBLE, 9856, 14, Engines(1, 1, 0, 0, 0)),
+            Profile("2g.10gb", _2G, 9856, 28, Engines(2, 1, 0, 0, 0)),
+            Profile("3g.20gb", _3G, 19968, 42, Engines(3, 2, 0, 0, 0)),
+            Profile("4g.20gb", _4G, 19968, 56, Engines(4, 2, 0, 0, 0)),
+            Profile("7g.40gb", _7G, 40192, 98, Engines(7, 5, 0, 1, 1)),
+        ),
+    ),
+    "h100": Model(
+        name="NVIDIA H100 80GB HBM3",
+        device_id=0x2330,
+        subsystem_id=0x16C1,
+        memory_mib=81559,
+        reserved_mib=469,
+        capability=(9, 0),
+        architecture=9,
+        vbios="96.00.74.00.01",
+        machine="DGXH100",
+        nvlinks=18,
+        switch=Switch(device_id=0x22A3, count=4),
+        fabric=True,
+        profiles=(
+            Profile("1g.10gb", _1G, 9984, 16, Engines(1, 1, 0, 1, 0)),
+            Profile("1g.10gb+me", _1G_MEDIA, 9984, 16, Engines(1, 1, 0, 1, 1)),
+            Profile("1g.20gb", _1G_DOUBLE, 20096, 26, Engines(1, 1, 0, 1, 0)),
+            Profile("2g.20gb", _2G, 20096, 32, Engines(2, 2, 0, 2, 0)),
+            Profile("3g.40gb", _3G, 40448, 60, Engines(3, 3, 0, 3, 0)),
+            Profile("4g.40gb", _4G, 40448, 64, Engines(4, 4, 0, 4, 0)),
+            Profile("7g.80gb", _7G, 81152, 132, Engines(8, 7, 0, 7, 1)),
+        ),
+    ),
+}

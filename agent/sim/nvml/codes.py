@@ -1,0 +1,41 @@
+"""NVML's return codes."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    SUCCESS = 0
+    UNINITIALIZED = 1
+    INVALID_ARGUMENT = 2
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    INSUFFICIENT_SIZE = 7
+    DRIVER_NOT_LOADED = 9
+    TIMEOUT = 10
+    LIBRARY_NOT_FOUND = 12
+    FUNCTION_NOT_FOUND = 13
+    GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
+    OPERATING_SYSTEM = 17
+    LIB_RM_VERSION_MISMATCH = 18
+    IN_USE = 19
+    INSUFFICIENT_RESOURCES = 23
+    ARGUMENT_VERSION_MISMATCH = 25
+    UNKNOWN = 999
+
+
+# The texts that people search for.
+MESSAGES = {code: code.name.replace("_", " ").title() for code in Code} | {
+    Code.NO_PERMISSION: "Insufficient Permissions",
+    Code.GPU_IS_LOST: "GPU is lost",
+    Code.LIB_RM_VERSION_MISMATCH: "Driver/library version mismatch",
+    Code.UNKNOWN: "Unknown Error",
+}
+
+
+class NvmlError(Exception):
+    """Ends a call with a code."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code

@@ -1,0 +1,126 @@
+"""What a GPU or a MIG device says about itself."""
+
+from agent.sim.hardware import NVIDIA
+from agent.sim.nvml import structs
+from agent.sim.nvml.calls import Call, Out, answers
+from agent.sim.nvml.codes import Code, NvmlError
+from agent.sim.nvml.handles import Device
+from agent.sim.state import Gpu
+
+MIB = 2**20
+_BRAND_NVIDIA = 14
+_COMPUTE_MODE_DEFAULT = _NOT_VIRTUALISED = 0
+
+
+@answers("nvmlDeviceGetName")
+def name(call: Call, device: Device, text: Out, room: int) -> None:
+    text.put_text(f"{device.gpu.name} MIG {device.mig.profile}" if device.mig else device.gpu.name, room)
+
+
+@answers("nvmlDeviceGetUUID")
+def uuid(call: Call, device: Device, text: Out, room: int) -> None:
+    text.put_text((device.mig or device.gpu).uuid, room)
+
+
+@answers("nvmlDeviceGetIndex")
+def index(call: Call, device: Device, number: Out) -> None:
+    number.put_uint((device.gpu.mig or []).index(device.mig) if device.mig else device.gpu.index)
+
+
+@answers("nvmlDeviceGetMinorNumber")
+def minor(call: Call, gpu: Gpu, number: Out) -> None:
+    number.put_uint(gpu.minor)
+
+
+@answers("nvmlDeviceGetSerial")
+def serial(call: Call, gpu: Gpu, text: Out, room: int) -> None:
+    text.put_text(f"132{int(gpu.uuid[-8:], 16):010}", room)
+
+
+@answers("nvmlDeviceGetVbiosVersion")
+def vbios(call: Call, gpu: Gpu, text: Out, room: int) -> None:
+    text.put_text(gpu.spec.vbios, room)
+
+
+@answers("nvmlDeviceGetBrand")
+def brand(call: Call, gpu: Gpu, number: Out) -> None:
+    number.put_uint(_BRAND_NVIDIA)
+
+
+@answers("nvmlDeviceGetArchitecture")
+def architecture(call: Call, gpu: Gpu, number: Out) -> None:
+    number.put_uint(gpu.spec.architecture)
+
+
+@answers("nvmlDeviceGetCudaComputeCapability")
+def capability(call: Call, gpu: Gpu, major: Out, minor: Out) -> None:
+    major.put(structs.INT, gpu.spec.capability[0])
+    minor.put(structs.INT, gpu.spec.capability[1])
+
+
+@answers("nvmlDeviceGetPersistenceMode")
+def persistence_mode(call: Call, gpu: Gpu, mode: Out) -> None:
+    mode.put_uint("persistenced" in call.state.extras)
+
+
+@answers("nvmlDeviceGetComputeMode")
+def compute_mode(call: Call, gpu: Gpu, mode: Out) -> None:
+    mode.put_uint(_COMPUTE_MODE_DEFAULT)
+
+
+@answers("nvmlDeviceGetVirtualizationMode")
+def virtualisation_mode(call: Call, gpu: Gpu, mode: Out) -> None:
+    mode.put_uint(_NOT_VIRTUALISED)
+
+
+@answers("nvmlDeviceGetNumaNodeId", "nvmlDeviceGetAddressingMode")
+def coherent_memory_only(call: Call, gpu: Gpu) -> None:
+    """These describe GPU memory that the CPU addresses. The NUMA node of a PCIe GPU is in sysfs."""
+    raise NvmlError(Code.NOT_SUPPORTED)
+
+
+@answers("nvmlDeviceGetMemoryAffinity")
+def memory_affinity(call: Call, gpu: Gpu, words: int, mask: Out) -> None:
+    if not words:
+        raise NvmlError(Code.INVALID_ARGUMENT)
+    mask.put_bytes((1 << gpu.numa_node).to_bytes(8 * words, "little"))
+
+
+@answers("nvmlDeviceGetMemoryInfo")
+def memory(call: Call, device: Device, info: Out) -> None:
+    total, reserved = _memory(device)
+    info.put(structs.MEMORY, total, total - reserved, reserved)
+
+
+@answers("nvmlDeviceGetMemoryInfo_v2")
+def memory_v2(call: Call, device: Device, info: Out) -> None:
+    total, reserved = _memory(device)
+    info.put_versioned({2: (structs.MEMORY_V2, (total, reserved, total - reserved, 0))})
+
+
+@answers("nvmlDeviceGetPciInfo", "nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo_v3")
+def pci(call: Call, gpu: Gpu, info: Out) -> None:
+    put_pci_info(info, gpu.bus_id, gpu.spec.device_id, gpu.spec.subsystem_id)
+
+
+@answers(
+    "nvmlDeviceGetComputeRunningProcesses_v3",
+    "nvmlDeviceGetGraphicsRunningProcesses_v3",
+    "nvmlDeviceGetMPSComputeRunningProcesses_v3",
+)
+def processes(call: Call, device: Device, count: Out) -> None:
+    """Nothing computes on a simulated GPU."""
+    count.put_uint(0)
+
+
+def put_pci_info(info: Out, bus_id: str, device_id: int, subsystem_id: int) -> None:
+    # NVML spells an address in capitals, and with twice the digits for the domain that sysfs has.
+    legacy = bus_id.upper().encode()
+    ids = device_id << 16 | NVIDIA, subsystem_id << 16 | NVIDIA
+    info.put(structs.PCI_INFO, legacy, 0, int(bus_id[5:7], 16), 0, *ids, b"0000" + legacy)
+
+
+def _memory(device: Device) -> tuple[int, int]:
+    if device.mig:
+        return device.gpu.profile(device.mig).memory_mib * MIB, 0
+    return device.gpu.spec.memory_mib * MIB, device.gpu.spec.reserved_mib * MIB

@@ -1,0 +1,95 @@
+"""How GPUs are connected: PCIe, NVLink and the NVSwitch fabric."""
+
+from uuid import UUID
+
+from agent.sim.nvml import structs
+from agent.sim.nvml.calls import Call, Out, answers
+from agent.sim.nvml.codes import Code, NvmlError
+from agent.sim.nvml.devices import put_pci_info
+from agent.sim.state import Gpu
+from agent.sim.topology import switch_bus_id
+
+_SAME_BOARD, _SAME_PCIE_SWITCH, _SAME_NUMA_NODE, _SAME_SYSTEM = 0, 10, 40, 50
+_REMOTE_GPU, _REMOTE_SWITCH = 0, 2
+_P2P_OVER_NVLINK = 2
+_P2P_OK, _P2P_NOT_SUPPORTED = 0, 5
+_FABRIC_NOT_SUPPORTED, _FABRIC_COMPLETED = 0, 3
+_FABRIC_HEALTHY = 1
+
+
+@answers("nvmlDeviceGetTopologyCommonAncestor")
+def common_ancestor(call: Call, one: Gpu, other: Gpu, level: Out) -> None:
+    if one.index == other.index:
+        level.put_uint(_SAME_BOARD)
+    elif one.pcie_switch == other.pcie_switch:
+        level.put_uint(_SAME_PCIE_SWITCH)
+    else:
+        level.put_uint(_SAME_NUMA_NODE if one.numa_node == other.numa_node else _SAME_SYSTEM)
+
+
+@answers("nvmlDeviceGetP2PStatus")
+def peer_to_peer(call: Call, one: Gpu, other: Gpu, capability: int, status: Out) -> None:
+    wired = one.bridged_to == other.index or (one.on_nvswitch and other.on_nvswitch)
+    linked = wired and _links_are_up(one) and _links_are_up(other)
+    possible = linked or (capability != _P2P_OVER_NVLINK and one.model == other.model)
+    status.put_uint(_P2P_OK if possible else _P2P_NOT_SUPPORTED)
+
+
+@answers("nvmlDeviceGetNvLinkState")
+def link_state(call: Call, gpu: Gpu, link: int, active: Out) -> None:
+    _require_link(gpu, link)
+    active.put_uint(_links_are_up(gpu))
+
+
+@answers("nvmlDeviceGetNvLinkRemoteDeviceType")
+def remote_type(call: Call, gpu: Gpu, link: int, kind: Out) -> None:
+    _require_active_link(gpu, link)
+    kind.put_uint(_REMOTE_SWITCH if gpu.on_nvswitch else _REMOTE_GPU)
+
+
+@answers("nvmlDeviceGetNvLinkRemotePciInfo", "nvmlDeviceGetNvLinkRemotePciInfo_v2")
+def remote_pci(call: Call, gpu: Gpu, link: int, info: Out) -> None:
+    _require_active_link(gpu, link)
+    if gpu.bridged_to is not None:
+        put_pci_info(info, call.state.gpus[gpu.bridged_to].bus_id, gpu.spec.device_id, gpu.spec.subsystem_id)
+    elif switch := gpu.spec.switch:
+        put_pci_info(info, switch_bus_id(link % switch.count), switch.device_id, 0)
+
+
+@answers("nvmlDeviceGetGpuFabricInfo")
+def fabric(call: Call, gpu: Gpu, info: Out) -> None:
+    info.put(structs.GPU_FABRIC_INFO, *_fabric(call, gpu))
+
+
+@answers("nvmlDeviceGetGpuFabricInfoV")
+def versioned_fabric(call: Call, gpu: Gpu, info: Out) -> None:
+    fields = (*_fabric(call, gpu), 0)  # No bit of the health mask is set.
+    summary = _FABRIC_HEALTHY if gpu.on_nvswitch else _FABRIC_NOT_SUPPORTED
+    info.put_versioned(
+        {2: (structs.GPU_FABRIC_INFO_V2, fields), 3: (structs.GPU_FABRIC_INFO_V3, (*fields, summary))}
+    )
+
+
+def _fabric(call: Call, gpu: Gpu) -> tuple[bytes, int, int, int]:
+    """Cluster, status, clique and state. A machine on its own has a cluster UUID of zeros."""
+    if not gpu.spec.fabric:
+        raise NvmlError(Code.NOT_SUPPORTED)
+    if not gpu.on_nvswitch:
+        return b"", Code.SUCCESS, 0, _FABRIC_NOT_SUPPORTED
+    cluster, clique = (call.state.clique or f"{UUID(int=0)}.0").split(".")
+    return UUID(cluster).bytes, Code.SUCCESS, int(clique), _FABRIC_COMPLETED
+
+
+def _links_are_up(gpu: Gpu) -> bool:
+    return gpu.mig is None and (gpu.on_nvswitch or gpu.bridged_to is not None)
+
+
+def _require_link(gpu: Gpu, link: int) -> None:
+    if link >= gpu.spec.nvlinks:
+        raise NvmlError(Code.INVALID_ARGUMENT if gpu.spec.nvlinks else Code.NOT_SUPPORTED)
+
+
+def _require_active_link(gpu: Gpu, link: int) -> None:
+    _require_link(gpu, link)
+    if not _links_are_up(gpu):
+        raise NvmlError(Code.NOT_SUPPORTED)

@@ -1,0 +1,30 @@
+"""NVML's C structures, as `struct` formats with native alignment. Each is named as in nvml.h."""
+
+from struct import Struct
+
+UINT = Struct("I")
+INT = Struct("i")
+ULONGLONG = Struct("Q")
+HANDLE = Struct("P")
+
+PCI_INFO = Struct("16s5I32s")
+MEMORY = Struct("3Q")
+MEMORY_V2 = Struct("I4Q")
+DEVICE_ATTRIBUTES = Struct("8IQ")
+EVENT_DATA = Struct("P2Q2I")
+GPU_FABRIC_INFO = Struct("16s2IB3x")
+GPU_FABRIC_INFO_V2 = Struct("I16s2IBI")
+GPU_FABRIC_INFO_V3 = Struct("I16s2IBIB3x")
+GPU_INSTANCE_PROFILE_INFO = Struct("10IQ")
+GPU_INSTANCE_PROFILE_INFO_V2 = Struct("11IQ96s")
+GPU_INSTANCE_PROFILE_INFO_V3 = Struct("10IQ96sI4x")
+GPU_INSTANCE_PLACEMENT = Struct("2I")
+GPU_INSTANCE_INFO = Struct("P4I")
+COMPUTE_INSTANCE_PROFILE_INFO = Struct("9I")
+COMPUTE_INSTANCE_PROFILE_INFO_V2 = Struct("10I96s")
+COMPUTE_INSTANCE_INFO = Struct("2P4I")
+
+
+def version_tag(layout: Struct, version: int) -> int:
+    """What a caller puts into the first field of a versioned structure."""
+    return layout.size | version << 24

@@ -1,0 +1,101 @@
+"""The daemon's end of the conversation that native/wire.h describes."""
+
+import select
+import socket
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+PACKET_SIZE = 8192
+REQUEST = struct.Struct("64s32s6Q")
+_STEP = struct.Struct("IIQ")
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Action(IntEnum):
+    RETURN = 0
+    WRITE = 1
+    READ_NUMBER = 2
+    READ_TEXT = 3
+    STAT_DEVICE = 4
+    CAN_LOAD = 5
+    CRASH = 6
+
+
+class Request(NamedTuple):
+    call: str
+    version: str
+    arguments: list[int]
+
+
+class Caller:
+    """One thread of a client. Its methods raise ConnectionError once the client is gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._steps = b""
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self.pid, self.uid, _ = _CREDENTIALS.unpack(credentials)
+
+    def next_request(self) -> Request:
+        packet = self._receive()
+        if len(packet) != REQUEST.size:
+            raise ConnectionError("not a request")
+        call, version, *arguments = REQUEST.unpack(packet)
+        return Request(_text(call), _text(version), arguments)
+
+    def write(self, address: int, data: bytes) -> None:
+        room = PACKET_SIZE - _STEP.size
+        for offset in range(0, len(data), room):
+            self._add(Action.WRITE, address + offset, data[offset : offset + room])
+
+    def finish(self, code: int) -> None:
+        self._add(Action.RETURN, code)
+        self._flush()
+
+    def read_number(self, address: int) -> int:
+        return int.from_bytes(self._ask(Action.READ_NUMBER, address), "little")
+
+    def read_text(self, address: int) -> str:
+        return _text(self._ask(Action.READ_TEXT, address))
+
+    def device_number(self, path: str) -> int:
+        """Of a character device in the caller's own mount namespace; 0 if there is none."""
+        return int.from_bytes(self._ask(Action.STAT_DEVICE, data=f"{path}\0".encode()), "little")
+
+    def can_load(self, soname: str) -> bool:
+        return any(self._ask(Action.CAN_LOAD, data=f"{soname}\0".encode()))
+
+    def crash(self) -> None:
+        self._ask(Action.CRASH)
+
+    def keep_waiting(self, seconds: float) -> None:
+        # A caller says nothing while it waits, so only its end can make the socket readable.
+        watcher = select.poll()
+        watcher.register(self._connection, select.POLLIN)
+        if watcher.poll(seconds * 1000):
+            raise ConnectionError("the caller left")
+
+    def _ask(self, action: Action, operand: int = 0, data: bytes = b"") -> bytes:
+        self._add(action, operand, data)
+        self._flush()
+        return self._receive()
+
+    def _add(self, action: Action, operand: int, data: bytes = b"") -> None:
+        step = _STEP.pack(action, len(data), operand) + data
+        if len(self._steps) + len(step) > PACKET_SIZE:
+            self._flush()
+        self._steps += step
+
+    def _flush(self) -> None:
+        self._connection.send(self._steps)
+        self._steps = b""
+
+    def _receive(self) -> bytes:
+        if packet := self._connection.recv(512):
+            return packet
+        raise ConnectionError("the caller left")
+
+
+def _text(data: bytes) -> str:
+    return data.partition(b"\0")[0].decode(errors="replace")

@@ -1,0 +1,142 @@
+"""Where each platform keeps the driver."""
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+ARCH = platform.machine()
+TRIPLET = f"{ARCH}-linux-gnu"
+DRIVER_CONTAINER = "/run/nvidia/driver"
+
+_MERGED_USR = {"/bin": "usr/bin", "/sbin": "usr/sbin", "/lib": "usr/lib", "/lib64": "usr/lib64"}
+_BOTTLEROCKET = f"/{ARCH}-bottlerocket-linux-gnu/sys-root/usr"
+_FLATCAR = "/opt/nvidia/{version}/{kernel}"
+_NIX = "/nix/store/{hash}-nvidia-x11-{version}-{kernel}"
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Paths are below the driver root, and may name {version}, {kernel} and {hash}."""
+
+    os_id: str
+    libraries: str
+    binaries: str = "/usr/bin"
+    firmware: str = "/lib/firmware"
+    data: str = "/usr/share"
+    config: str = "/etc"
+    root: str = "/"
+    twins: str | None = None  # Where the 32-bit libraries are, on x86-64.
+    skeleton: Mapping[str, str] = field(default_factory=lambda: _MERGED_USR)  # Links of the OS itself.
+    links: Mapping[str, str] = field(default_factory=dict)  # Links that come with the driver.
+    cache: bool = True
+    loader_config: bool = False  # Whether ld.so.conf.d names the libraries' directory.
+    module: str | None = "nvidia"  # Its file's name under /lib/modules, if it is kept there.
+    vulkan_icd: str = "nvidia_icd.json"
+    alternatives: bool = False
+    library_links: str | None = None  # Links to the versioned files, with no SONAME links beside them.
+    library_farm: str | None = None  # Absolute links to every library name.
+    binary_farm: str | None = None
+    live: bool = True  # False if it needs a top-level directory, which a lab node cannot add.
+
+    @property
+    def containerised(self) -> bool:
+        return self.root == DRIVER_CONTAINER
+
+    @property
+    def dev_root(self) -> str:
+        return self.root if self.containerised else "/"
+
+    def host_path(self, path: str, version: str, kernel: str) -> str:
+        digest = hashlib.sha256(version.encode()).hexdigest()[:32]
+        return self.root.rstrip("/") + path.format(version=version, kernel=kernel, hash=digest)
+
+
+_UBUNTU = Platform("ubuntu", f"/usr/lib/{TRIPLET}", twins="/usr/lib/i386-linux-gnu", loader_config=True)
+_RHEL = Platform("rhel", "/usr/lib64", twins="/usr/lib", vulkan_icd=f"nvidia_icd.{ARCH}.json")
+_TALOS = Platform("talos", "/usr/local/lib", "/usr/local/bin", data="/usr/local/share", cache=False)
+
+PLATFORMS = {
+    "ubuntu": _UBUNTU,
+    "debian": Platform(
+        "debian",
+        f"/usr/lib/{TRIPLET}/nvidia/current",
+        "/usr/lib/nvidia/current",
+        module="nvidia-current",
+        alternatives=True,
+    ),
+    "rhel": _RHEL,
+    "arch": Platform(
+        "arch",
+        "/usr/lib",
+        firmware="/usr/lib/firmware",
+        twins="/usr/lib32",
+        skeleton=_MERGED_USR | {"/lib64": "usr/lib", "/usr/lib64": "lib"},
+    ),
+    "driver-container": replace(_UBUNTU, root=DRIVER_CONTAINER, twins=None),
+    "openshift": replace(_RHEL, os_id="rhcos", root=DRIVER_CONTAINER, twins=None),
+    "gke": Platform(
+        "cos",
+        "/lib64",
+        "/bin",
+        "/firmware",
+        data="",
+        config="",
+        root="/home/kubernetes/bin/nvidia",
+        cache=False,
+        module=None,
+    ),
+    "talos-1.8": replace(_TALOS, libraries="/usr/local/glibc/lib"),
+    "talos": replace(
+        _TALOS, firmware="/usr/lib/firmware", links={"/usr/bin/nvidia-smi": "/usr/local/bin/nvidia-smi"}
+    ),
+    "bottlerocket-old": Platform(
+        "bottlerocket",
+        f"{_BOTTLEROCKET}/lib/nvidia/tesla",
+        f"{_BOTTLEROCKET}/libexec/nvidia/tesla/bin",
+        f"{_BOTTLEROCKET}/lib/firmware",
+        data=f"{_BOTTLEROCKET}/share",
+        loader_config=True,
+        live=False,
+    ),
+    "bottlerocket": Platform(
+        "bottlerocket",
+        f"{_BOTTLEROCKET}/lib",
+        f"{_BOTTLEROCKET}/bin",
+        f"{_BOTTLEROCKET}/lib/firmware",
+        data=f"{_BOTTLEROCKET}/share",
+        library_links=f"{_BOTTLEROCKET}/lib/nvidia/tesla",
+        live=False,
+    ),
+    "flatcar": Platform(
+        "flatcar",
+        f"{_FLATCAR}/usr/lib64",
+        "/opt/bin",
+        f"{_FLATCAR}/usr/lib/firmware",
+        data=f"{_FLATCAR}/usr/share",
+        links={"/opt/nvidia/current": "{version}/{kernel}"},
+        cache=False,
+        module=None,
+    ),
+    "flatcar-sysext": Platform("flatcar", "/usr/lib64", firmware="/usr/lib/firmware"),
+    "nixos": Platform(
+        "nixos",
+        f"{_NIX}/lib",
+        f"{_NIX}-bin/bin",
+        f"{_NIX}-firmware/lib/firmware",
+        data=f"{_NIX}/share",
+        config=f"{_NIX}/etc",
+        skeleton={},
+        links={
+            "/run/opengl-driver": "/nix/store/{hash}-graphics-drivers",
+            "/run/current-system": "/nix/store/{hash}-nixos-system",
+            "/nix/store/{hash}-graphics-drivers/share": f"{_NIX}/share",
+            "/nix/store/{hash}-graphics-drivers/etc": f"{_NIX}/etc",
+        },
+        cache=False,
+        module=None,
+        library_farm="/nix/store/{hash}-graphics-drivers/lib",
+        binary_farm="/nix/store/{hash}-nixos-system/sw/bin",
+        live=False,
+    ),
+}

@@ -1,0 +1,72 @@
+"""The daemon of one node: a thread for each connection, until it is told to stop or the node is gone."""
+
+import os
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from agent.sim.daemon import STOP
+from agent.sim.driver import Driver
+from agent.sim.nvml.calls import Call, Process
+from agent.sim.nvml.codes import Code
+from agent.sim.nvml.system import initialise_cuda
+from agent.sim.nvml.wire import Caller, Request
+from agent.sim.store import Follower, Store
+
+_LOOK_FOR_NODE_SECONDS = 0.5
+
+
+class Server:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._follower = Follower(store)
+        # Connections keep their process alive, so what it left behind goes with the last of them.
+        self._processes: WeakValueDictionary[int, Process] = WeakValueDictionary()
+
+    def serve(self, listener: socket.socket, lock: int) -> None:
+        listener.settimeout(_LOOK_FOR_NODE_SECONDS)
+        # The lock file tells this node from a new one in the same place.
+        while os.fstat(lock).st_nlink and self._store.file.exists():
+            with suppress(TimeoutError):
+                connection, _ = listener.accept()
+                caller = Caller(connection)
+                process = self._processes.setdefault(caller.pid, Process())
+                threading.Thread(target=self._attend, args=(connection, caller, process), daemon=True).start()
+
+    def _attend(self, connection: socket.socket, caller: Caller, process: Process) -> None:
+        with connection, suppress(ConnectionError):
+            while True:
+                request = caller.next_request()
+                try:
+                    code = self._answer(request, caller, process)
+                except ConnectionError:
+                    raise
+                except Exception:
+                    traceback.print_exc()
+                    code = Code.UNKNOWN
+                caller.finish(code)
+
+    def _answer(self, request: Request, caller: Caller, process: Process) -> int:
+        match request.call.split(" ", 1):
+            case ["cuInit"]:
+                return initialise_cuda(Call(request, caller, process, self._follower))
+            case [name] if name != STOP:
+                return Call(request, caller, process, self._follower).run()
+            case _ if caller.uid not in (0, os.geteuid()):
+                return Code.NO_PERMISSION
+            case ["modprobe", module]:
+                with Driver.of(self._store) as driver:
+                    return driver.modprobe(module)
+            case [_stop]:
+                os._exit(0)
+        return Code.FUNCTION_NOT_FOUND
+
+
+if __name__ == "__main__":
+    root, listener, lock = sys.argv[1:]
+    os.chdir("/")
+    Server(Store(Path(root))).serve(socket.socket(fileno=int(listener)), int(lock))

@@ -1,0 +1,107 @@
+"""Everything that is true of a simulated node. Its files and NVML's answers both follow from this."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from agent.errors import UsageError
+from agent.sim.hardware import MODELS, Model, Profile, Switch
+
+
+@dataclass(frozen=True)
+class MigDevice:
+    """A GPU instance, filled by one compute instance."""
+
+    profile: str
+    start: int
+    uuid: str
+    gpu_instance: int
+    compute_instance: int = 0
+
+
+@dataclass
+class Gpu:
+    index: int
+    model: str
+    uuid: str
+    minor: int
+    bus_id: str  # As sysfs spells it.
+    numa_node: int
+    pcie_switch: int
+    bridged_to: int | None = None
+    on_nvswitch: bool = False
+    lost: bool = False
+    mig: list[MigDevice] | None = None  # None while MIG is off.
+
+    @property
+    def spec(self) -> Model:
+        return MODELS[self.model]
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def profile(self, device: MigDevice) -> Profile:
+        return next(profile for profile in self.spec.profiles if profile.name == device.profile)
+
+
+@dataclass(frozen=True)
+class Module:
+    version: str
+    uvm_major: int | None  # None while nvidia-uvm is not loaded.
+
+
+@dataclass(frozen=True)
+class Installation:
+    platform: str
+    version: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Strikes the calls that match; None matches any."""
+
+    kind: Literal["hang", "crash", "fail"]
+    gpu: int | None
+    call: str | None
+    code: int = 0
+
+
+@dataclass
+class State:
+    platform: str
+    version: str  # Of the driver that was asked for last, installed or not.
+    kernel: str
+    machine: str
+    live: bool
+    gpus: list[Gpu]
+    extras: list[str]
+    clique: str | None = None
+    module: Module | None = None
+    nodes: bool = False  # Whether the node's boot scripts keep device nodes up to date.
+    installations: list[Installation] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    mounts: list[str] = field(default_factory=list)
+    owners: dict[str, str] = field(default_factory=dict)  # See `Tree`.
+
+    def gpu(self, index: int) -> Gpu:
+        if 0 <= index < len(self.gpus):
+            return self.gpus[index]
+        present = f"its GPUs are 0 to {len(self.gpus) - 1}" if self.gpus else "it has none"
+        raise UsageError(f"this node has no GPU {index}: {present}.")
+
+    @property
+    def switch(self) -> Switch | None:
+        return next((gpu.spec.switch for gpu in self.gpus if gpu.on_nvswitch), None)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "State":
+        nested: dict[str, Any] = {
+            "gpus": [
+                Gpu(**gpu | {"mig": gpu["mig"] and [MigDevice(**device) for device in gpu["mig"]]})
+                for gpu in fields["gpus"]
+            ],
+            "module": fields["module"] and Module(**fields["module"]),
+            "installations": [Installation(**installation) for installation in fields["installations"]],
+            "faults": [Fault(**fault) for fault in fields["faults"]],
+        }
+        return cls(**fields | nested)
