@@ -86,7 +86,7 @@ def _make_room_for_dmi(state: State) -> None:
     """A machine without DMI tables has nothing to mount on, and sysfs takes no new directory."""
     staged = _SCRATCH / "class"
     # The entries are relative links, which lead to the same devices from the copy.
-    _run("cp", "-a", "--attributes-only", "/sys/class", str(staged))
+    shutil.copytree("/sys/class", staged, symlinks=True, copy_function=lambda _, copy: Path(copy).touch())
     _mount(state, "/sys/class", "--bind", str(staged))
 
 
