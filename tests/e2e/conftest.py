@@ -1,0 +1,86 @@
+"""One node serves every test. Each test finds it with no driver, no agent and no pods, and with CDI on."""
+
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import evidence
+from tests.e2e.harness.node import Node
+from tests.e2e.harness.release import Release
+from tests.e2e.harness.shell import LAB, run
+from tests.e2e.harness.simulator import Simulator
+
+pytest.register_assert_rewrite("tests.e2e.harness.expectations")
+
+LEFTOVERS = (
+    "/{run,var/lib}/gpu-node-agent /run/{cdi,nvidia} /dev/{char,nvidia*} /etc/nvidia-container-runtime"
+)
+
+
+def pytest_itemcollected(item):
+    # The first test also pays for installing the tools and building the images.
+    item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call" and "node" in item.funcargs:
+        report.sections.extend(evidence.collect(item.funcargs["node"]))
+    return report
+
+
+@pytest.fixture(scope="session")
+def tools():
+    return Path(run(LAB / "install-tools").splitlines()[-1])
+
+
+@pytest.fixture(scope="session")
+def shared_node(tools):
+    # Not pytest's own directory: paths of sockets below that one get too long.
+    scratch = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))
+    node = Node(scratch / "node")
+    try:
+        with ThreadPoolExecutor() as pool:
+            images = pool.submit(run, LAB / "build-images", scratch / "images.tar")
+            node.up()
+            images.result()
+        node.load(scratch / "images.tar")
+        yield node
+    finally:
+        if node.state.exists():
+            node.down()
+        shutil.rmtree(scratch)
+
+
+@pytest.fixture
+def node(shared_node):
+    node = shared_node
+    yield node
+    node.kubectl("delete", "pods", "--all", "--wait=false")
+    Release(node).uninstall()
+    node.kubectl("delete", "pods", "--all")
+    Simulator(node).destroy()
+    node.sh(f"rm -rf {LEFTOVERS}")
+    node.use_runtime()
+    node.await_allocatable(0)
+
+
+@pytest.fixture
+def release(node):
+    return Release(node)
+
+
+@pytest.fixture
+def sim(node):
+    return Simulator(node)
+
+
+@pytest.fixture(params=[True, False], ids=["cdi-on", "cdi-off"])
+def cdi(request, node):
+    """Run the test once with containerd's CDI support, and once without."""
+    node.use_runtime(cdi=request.param)
+    return request.param

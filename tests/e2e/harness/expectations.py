@@ -1,0 +1,46 @@
+"""What it means for a pod to have its GPUs, and for a node to serve them."""
+
+from tests.e2e.harness.workload import Workload
+
+CONTROL_NODES = {"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"}
+
+
+def assert_serves_gpus(agent, sim):
+    """All 8 GPUs are on offer, a new pod gets 2 of them, and nothing had to restart for that."""
+    sim.node.await_allocatable(8)
+    pod = Workload.start(sim.node, gpus=2)
+    assert_has_gpus(pod, sim, 2)
+    agent.await_ready()
+    assert agent.restarts() == pod.restarts() == 0
+    return pod
+
+
+def assert_has_gpus(pod, sim, count):
+    """The pod loads the running driver's libraries, and may open its own device nodes and has no others."""
+    node, host, inside = sim.node, sim.show(), pod.probe()
+    assert not any(inside["privileges"].values())
+    # Any other value would let NVIDIA's runtime, where there is one, add GPUs.
+    assert inside["env"]["NVIDIA_VISIBLE_DEVICES"] == "void"
+
+    for soname, loaded in inside["libraries"].items():
+        name = soname.removesuffix("1") + host["module"]["version"]
+        inode = node.run("stat", "--format=%d:%i", f"{host['library_dir']}/{name}").strip()
+        assert loaded == {"name": name, "inode": inode}
+
+    granted = inside["env"]["ALLOCATED_GPU_UUIDS"].split(",")
+    gpus = [gpu for gpu in host["gpus"] if gpu["uuid"] in granted]
+    assert len(gpus) == len(granted) == count
+
+    needed = CONTROL_NODES | {f"/dev/nvidia{gpu['minor']}" for gpu in gpus}
+    assert needed <= inside["nodes"].keys() <= needed | graphics_nodes(node, gpus)
+
+    paths = sorted(needed)
+    on_host = node.run("stat", "--format=%Hr:%Lr", *(host["dev_root"] + path for path in paths)).split()
+    assert [inside["nodes"][path]["numbers"] for path in paths] == on_host
+    # No driver is behind these numbers, so the kernel says ENXIO once the device cgroup has said yes.
+    assert {seen["open"] for seen in inside["nodes"].values()} <= {"ENXIO", "opened"}
+
+
+def graphics_nodes(node, gpus):
+    paths = (path for gpu in gpus for path in node.glob(f"/sys/bus/pci/devices/{gpu['bus_id']}/drm/*"))
+    return {f"/dev/dri/{path.rpartition('/')[2]}" for path in paths}

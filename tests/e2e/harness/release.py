@@ -1,0 +1,54 @@
+"""The chart, installed with helm, and the agent that it runs."""
+
+import json
+
+from tests.e2e.harness.pod import Pod
+from tests.e2e.harness.shell import CHART
+from tests.e2e.harness.waiting import eventually
+
+NAME = NAMESPACE = "gpu-node-agent"
+IMAGE = ("--set=image.repository=localhost/gpu-node-agent", "--set=image.tag=lab")
+
+
+class Agent(Pod):
+    def cli(self, *arguments):
+        return self.exec("gpu-agent", *arguments)
+
+    def status(self):
+        """`/status`, by way of the API server: cheaper to poll than a command in the pod."""
+        proxy = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}/proxy"
+        return json.loads(self.node.kubectl("get", "--raw", f"{proxy}/status"))
+
+    def findings(self):
+        return {finding["code"]: finding for finding in self.status()["findings"]}
+
+    def await_finding(self, code):
+        return eventually(f"the finding {code}", self.findings, lambda seen: code in seen)[code]
+
+
+class Release:
+    def __init__(self, node):
+        self.node = node
+
+    def _helm(self, *arguments, stdin=""):
+        return self.node.run("helm", "--namespace", NAMESPACE, *arguments, stdin=stdin)
+
+    def install(self, **values):
+        """Return the agent once its container runs."""
+        self._helm(
+            "install", NAME, CHART, "--create-namespace", *IMAGE, "--values=-", stdin=json.dumps(values)
+        )
+        return self.agent()
+
+    def uninstall(self):
+        self._helm("uninstall", NAME, "--ignore-not-found")
+        eventually("the agent's pod to go", self.pods, lambda pods: not pods)
+
+    def pods(self):
+        found = self.node.get("pods", "--namespace", NAMESPACE)["items"]
+        return [Agent(self.node, pod["metadata"]["name"], NAMESPACE) for pod in found]
+
+    def agent(self):
+        [agent] = eventually("one agent pod", self.pods, lambda pods: len(pods) == 1)
+        agent.await_running()
+        return agent

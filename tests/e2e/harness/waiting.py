@@ -1,0 +1,24 @@
+"""The one way in which these tests wait."""
+
+import time
+
+import pytest
+
+# Only a failing test waits this long, so it can afford a very busy machine.
+PATIENCE = 90
+
+
+def eventually(what, read, accept=bool):
+    """Return the first value of `read()` that `accept` takes. A failed command or assertion means not yet."""
+    __tracebackhide__ = True
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            seen = read()
+            if accept(seen):
+                return seen
+        except AssertionError as error:
+            seen = error
+        if time.monotonic() > deadline:
+            pytest.fail(f"gave up waiting for {what}; last seen: {seen}")
+        time.sleep(0.2)

@@ -1,0 +1,51 @@
+"""A user's pod, with as few rights as Kubernetes can give it."""
+
+import itertools
+import json
+from pathlib import Path
+
+from tests.e2e.harness.pod import Pod
+
+PROBE = Path(__file__).with_name("probe.py").read_text()
+UNPRIVILEGED = {
+    "runAsUser": 1000,
+    "runAsNonRoot": True,
+    "readOnlyRootFilesystem": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+_serial = itertools.count(1)
+
+
+class Workload(Pod):
+    @classmethod
+    def create(cls, node, gpus, resource="nvidia.com/gpu", **spec):
+        name = f"workload-{next(_serial)}"
+        container = {
+            "name": "main",
+            "image": "localhost/workload:lab",
+            "securityContext": UNPRIVILEGED,
+            "resources": {"limits": {resource: gpus} if gpus else {}},
+        }
+        spec = {"containers": [container], "automountServiceAccountToken": False, **spec}
+        node.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+        return cls(node, name)
+
+    @classmethod
+    def start(cls, node, gpus, **options):
+        pod = cls.create(node, gpus, **options)
+        pod.await_running()
+        return pod
+
+    def probe(self):
+        """What a program in the pod finds: see probe.py."""
+        return json.loads(self.exec("python3", "-", stdin=PROBE))
+
+    def gpus(self):
+        return set(self.exec("printenv", "ALLOCATED_GPU_UUIDS").strip().split(","))
+
+    def plant_device_node(self, path, numbers):
+        """Make a node in the pod from outside, so that only the device cgroup stands in the pod's way."""
+        self.node.run("mknod", "-m", "666", f"/proc/{self.pid()}/root{path}", "c", *numbers.split(":"))

@@ -1,0 +1,170 @@
+"""What the chart renders and what it refuses. These need helm, but no cluster."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.e2e.harness.shell import CHART, CommandError, run
+
+OPENSHIFT = ("--api-versions", "security.openshift.io/v1")
+DIGEST = "sha256:" + "0f" * 32
+
+
+@pytest.fixture
+def render(tools):
+    def render(values=None, *options):
+        command = (tools / "helm", "template", "gpu-node-agent", CHART, "--namespace=gpu", "--values=-")
+        return list(filter(None, yaml.safe_load_all(run(*command, *options, stdin=json.dumps(values or {})))))
+
+    return render
+
+
+def of_kind(kind, objects):
+    return [each for each in objects if each["kind"] == kind]
+
+
+def pod(objects):
+    [daemon_set] = of_kind("DaemonSet", objects)
+    return daemon_set["spec"]["template"]
+
+
+def container(objects):
+    [only] = pod(objects)["spec"]["containers"]
+    return only
+
+
+def environment(objects):
+    variables = container(objects)["env"]
+    by_name = {each["name"]: each.get("value") for each in variables}
+    assert len(by_name) == len(variables), "a variable is set twice"
+    return by_name
+
+
+def scc_rules(objects):
+    rules = (rule for role in of_kind("Role", objects) for rule in role["rules"])
+    return [rule for rule in rules if rule["resources"] == ["securitycontextconstraints"]]
+
+
+def test_passes_helm_lint(tools):
+    run(tools / "helm", "lint", "--strict", CHART)
+
+
+def test_needs_no_feature_discovery_labels(render):
+    spec = pod(render())["spec"]
+    assert spec["nodeSelector"] == {"kubernetes.io/os": "linux"}
+    assert "affinity" not in spec
+
+
+def test_can_be_narrowed_to_gpu_nodes(render):
+    term = {"matchExpressions": [{"key": "accelerator", "operator": "Exists"}]}
+    affinity = {
+        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    }
+    spec = pod(render({"nodeSelector": {"pool": "gpu"}, "affinity": affinity}))["spec"]
+    assert spec["nodeSelector"] == {"kubernetes.io/os": "linux", "pool": "gpu"}
+    assert spec["affinity"] == affinity
+
+
+def test_settings_become_variables(render):
+    settings = {
+        "devicePlugin": {"enabled": False},
+        "http": {"port": 9500},
+        "injection": {"strategies": ["cdi-annotations", "cdi-cri"]},
+        "log": {"format": "json"},
+    }
+    values = {"settings": settings, "kubeletDir": "/var/lib/k0s/kubelet"}
+    ours = {name: value for name, value in environment(render(values)).items() if "GPU_AGENT_" in name}
+    assert ours == {
+        "GPU_AGENT_DEVICE_PLUGIN__ENABLED": "false",
+        "GPU_AGENT_HTTP__PORT": "9500",
+        "GPU_AGENT_INJECTION__STRATEGIES": "cdi-annotations,cdi-cri",
+        "GPU_AGENT_KUBELET__DIR": "/var/lib/k0s/kubelet",
+        "GPU_AGENT_LOG__FORMAT": "json",
+    }
+
+
+def test_kubelet_directory_in_settings_wins(render):
+    objects = render({"settings": {"kubelet": {"dir": "/data/kubelet"}}})
+    assert environment(objects)["GPU_AGENT_KUBELET__DIR"] == "/data/kubelet"
+
+
+def test_pod_labels_cannot_break_the_selector(render):
+    labels = pod(render({"podLabels": {"team": "ml", "app.kubernetes.io/name": "mine"}}))["metadata"][
+        "labels"
+    ]
+    assert labels["team"] == "ml"
+    assert labels["app.kubernetes.io/name"] == "gpu-node-agent"
+
+
+def test_on_delete_drops_the_rolling_update(render):
+    [daemon_set] = of_kind("DaemonSet", render({"updateStrategy": {"type": "OnDelete"}}))
+    assert daemon_set["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+@pytest.mark.parametrize(
+    ("image", "reference"),
+    [
+        (
+            {"repository": "registry.example:5000/ml/agent", "tag": "1.10"},
+            "registry.example:5000/ml/agent:1.10",
+        ),
+        ({"repository": "localhost:5000/gpu_agent", "tag": "dev"}, "localhost:5000/gpu_agent:dev"),
+        ({"repository": "ml/agent", "tag": "ignored", "digest": DIGEST}, f"ml/agent@{DIGEST}"),
+    ],
+)
+def test_image_reference(render, image, reference):
+    assert container(render({"image": image}))["image"] == reference
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"toleration": []}, "toleration"),
+        ({"image": {"pulPolicy": "Never"}}, "pulPolicy"),
+        ({"image": {"repository": ""}}, "repository"),
+        ({"image": {"repository": "registry.example/agent:1.0"}}, "repository"),
+        ({"image": {"repository": "https://registry.example/agent"}}, "repository"),
+        ({"image": {"repository": "registry.example//agent"}}, "repository"),
+        ({"image": {"repository": "registry.example/Agent"}}, "repository"),
+        ({"image": {"tag": "1.0+build"}}, "tag"),
+        ({"image": {"tag": 1.10}}, "tag"),
+        ({"image": {"digest": DIGEST[:-1]}}, "digest"),
+        ({"kubeletDir": "var/lib/kubelet"}, "kubeletDir"),
+        ({"resources": {"limit": {"memory": "1Gi"}}}, "limit"),
+        ({"resources": {"limits": {"memory": "1GB"}}}, "memory"),
+        ({"tolerations": [{"key": "gpu", "effect": "NoSchedul"}]}, "effect"),
+        ({"extraEnv": [{"name": "PASS_DEVICE_SPECS", "value": True}]}, "value"),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}, "maxSurge"),
+        ({"settings": {"injection": {"strategys": ["cdi-cri"]}}}, "strategys"),
+        ({"settings": {"injection": {"strategies": ["cdi"]}}}, "strategies"),
+        ({"settings": {"http": {"port": "high"}}}, "port"),
+    ],
+    ids=str,
+)
+def test_schema_refuses(render, values, named):
+    with pytest.raises(CommandError, match=rf"(?s)specifications of the schema.*{named}"):
+        render(values)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "scc", "granted"),
+    [((), "auto", False), (OPENSHIFT, "auto", True), ((), True, True), (OPENSHIFT, False, False)],
+)
+def test_scc_follows_the_cluster_unless_told(render, cluster, scc, granted):
+    objects = render({"openshift": {"scc": scc}}, *cluster)
+    assert [rule["resourceNames"] for rule in scc_rules(objects)] == ([["privileged"]] if granted else [])
+    assert ("openshift.io/required-scc" in pod(objects)["metadata"].get("annotations", {})) == granted
+
+
+@pytest.mark.parametrize(
+    ("version", "priority", "quotas"),
+    [
+        ("v1.33.5-gke.1080000", "system-node-critical", 1),
+        ("v1.33.5-gke.1080000", "important", 0),
+        ("v1.33.5", "system-node-critical", 0),
+    ],
+)
+def test_gke_gets_the_quota_that_a_system_priority_needs(render, version, priority, quotas):
+    objects = render({"priorityClassName": priority}, "--kube-version", version)
+    assert len(of_kind("ResourceQuota", objects)) == quotas
