@@ -55,9 +55,7 @@ class Driver:
         self.share_socket()
 
     def remove_files(self, installations: list[Installation]) -> None:
-        self.tree.owned_by("socket").remove()
         userspace.uninstall(self.tree, self.state, installations)
-        self.share_socket()
 
     def set_module(self, module: Module | None) -> None:
         self.state.module = module
@@ -79,8 +77,7 @@ class Driver:
 
     def share_socket(self) -> None:
         """Let modprobe reach the daemon from a chroot of the driver container. Live, a mount does that."""
-        containerised = any(PLATFORMS[found.platform].containerised for found in self.state.installations)
-        if containerised and not self.state.live:
+        if userspace.has_container(self.state.installations) and not self.state.live:
             with suppress(FileNotFoundError):  # No daemon has run yet; it shares its socket as it starts.
                 path = f"{DRIVER_CONTAINER}{STATE_DIRECTORY}/{self._store.socket.name}"
                 self.tree.owned_by("socket").hard_link(path, self._store.socket)

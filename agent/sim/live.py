@@ -75,6 +75,18 @@ def uncover(state: State) -> None:
     shutil.rmtree(_SCRATCH, ignore_errors=True)
 
 
+def sweep_dev() -> None:
+    """Remove the nodes and links that others made for the simulated driver."""
+    for path in Path("/dev").glob("nvidia*"):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    for link in Path("/dev/char").glob("*"):
+        if not link.exists():
+            link.unlink()
+
+
 def loader_cache(directories: Iterable[str]) -> bytes:
     """The machine's own libraries, and those of these directories."""
     draft = _SCRATCH / "ld.so.cache"

@@ -252,6 +252,7 @@ class SimNode:
         with Driver.of(self._store) as driver:
             lab.uncover(driver.state)
             driver.tree.remove_all()
+        lab.sweep_dev()
         shutil.rmtree(self._store.directory)
 
 

@@ -1,10 +1,11 @@
 """Installs a driver's files as a platform would, and removes them."""
 
+import shutil
 from collections.abc import Iterator
 from posixpath import basename, dirname, join, relpath
 
 from agent.sim import elf, live, package, toolchain
-from agent.sim.platforms import ARCH, PLATFORMS, TRIPLET, Platform
+from agent.sim.platforms import ARCH, DRIVER_CONTAINER, PLATFORMS, TRIPLET, Platform
 from agent.sim.state import Installation, State
 from agent.sim.tree import Tree
 
@@ -33,12 +34,25 @@ def install(tree: Tree, state: State, installation: Installation) -> None:
 
 def uninstall(tree: Tree, state: State, unwanted: list[Installation]) -> None:
     state.installations = [other for other in state.installations if other not in unwanted]
-    if state.live and not any(PLATFORMS[other.platform].containerised for other in state.installations):
-        live.unmount_driver_container(state)
+    if has_container(unwanted) and not has_container(state.installations):
+        _stop_container(tree, state)
     for installation in reversed(unwanted):
         tree.owned_by(_owner(installation)).remove()
     for installation in list(state.installations):
         install(tree, state, installation)  # The links and programs that they shared have just gone.
+
+
+def has_container(installations: list[Installation]) -> bool:
+    return any(PLATFORMS[installation.platform].containerised for installation in installations)
+
+
+def _stop_container(tree: Tree, state: State) -> None:
+    """Its whole tree goes at once, with whatever others put in it, and leaves an empty directory."""
+    if state.live:
+        live.unmount_driver_container(state)
+    else:
+        shutil.rmtree(tree.local(DRIVER_CONTAINER), ignore_errors=True)
+        tree.local(DRIVER_CONTAINER).mkdir(parents=True, exist_ok=True)
 
 
 def _owner(installation: Installation) -> str:

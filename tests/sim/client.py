@@ -1,0 +1,90 @@
+"""A process that has a node's NVML loaded through pynvml, and evaluates the expressions it is sent."""
+
+import ctypes
+import json
+import subprocess
+import sys
+import time
+
+
+class NvmlFailure(Exception):  # noqa: N818
+    def __init__(self, code):
+        self.code = code
+
+
+class Client:
+    def __init__(self, *libraries):
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, *map(str, libraries)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def __call__(self, expression):
+        self.send(expression)
+        return self.receive()
+
+    def code(self, expression):
+        """The NVML code that the expression ends in."""
+        try:
+            self(expression)
+        except NvmlFailure as failure:
+            return failure.code
+        return 0
+
+    def send(self, expression):
+        print(json.dumps(expression), file=self.process.stdin, flush=True)
+
+    def receive(self):
+        code, value = json.loads(self.process.stdout.readline())
+        if code:
+            raise NvmlFailure(code)
+        return value
+
+    def close(self):
+        with self.process:
+            self.process.kill()
+
+
+def until(condition):
+    """The test's own timeout ends a wait that never succeeds."""
+    while not (result := condition()):
+        time.sleep(0.01)
+    return result
+
+
+def fields(structure):
+    if isinstance(structure, ctypes.Array):
+        return bytes(structure).hex()
+    if isinstance(structure, ctypes.Structure):
+        return {name: getattr(structure, name) for name, *_ in structure._fields_}
+    return ctypes.cast(structure, ctypes.c_void_p).value
+
+
+def serve():
+    import pynvml
+
+    def filled(function, device, structure):
+        function(device, ctypes.byref(structure))
+        return structure
+
+    *others, pynvml.nvmlLib = map(ctypes.CDLL, sys.argv[1:])
+    names = vars(pynvml) | {
+        "cuda": others and others[0],
+        "ctypes": ctypes,
+        "filled": filled,
+        "gpu": pynvml.nvmlDeviceGetHandleByIndex,
+        "mig": lambda gpu, n: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(names["gpu"](gpu), n),
+        "module": __import__,
+    }
+    for line in sys.stdin:
+        try:
+            answer = 0, eval(json.loads(line), names)
+        except pynvml.NVMLError as error:
+            answer = error.value, None
+        print(json.dumps(answer, default=fields), flush=True)
+
+
+if __name__ == "__main__":
+    serve()
