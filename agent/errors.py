@@ -11,3 +11,7 @@ class UsageError(AgentError):
     """A setting, flag or file is wrong; the message names it and the fix."""
 
     exit_code = 2
+
+
+class FatalError(AgentError):
+    """Ends the running agent, where any other error restarts one task. Only a setting can ask for that."""

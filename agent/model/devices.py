@@ -1,0 +1,101 @@
+"""GPUs, MIG devices, and the device nodes that reach them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from math import ceil
+
+from agent.model.paths import ContainerPath, HostPath
+
+CONTROL_NODE = ContainerPath("/dev/nvidiactl")
+UVM_NODE = ContainerPath("/dev/nvidia-uvm")
+UVM_TOOLS_NODE = ContainerPath("/dev/nvidia-uvm-tools")
+MODESET_NODE = ContainerPath("/dev/nvidia-modeset")
+IMEX_CHANNEL_NODE = ContainerPath("/dev/nvidia-caps-imex-channels/channel0")
+
+
+def gpu_node(minor: int) -> ContainerPath:
+    return ContainerPath(f"/dev/nvidia{minor}")
+
+
+def capability_node(minor: int) -> ContainerPath:
+    return ContainerPath(f"/dev/nvidia-caps/nvidia-cap{minor}")
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceNode:
+    path: ContainerPath
+    host_path: HostPath
+    numbers: tuple[int, int] | None
+    mode: int = 0o666
+
+
+@dataclass(frozen=True, slots=True)
+class PciCard:
+    """A GPU as the PCI bus shows it, with or without a driver."""
+
+    bus_id: str
+    device_class: int
+    kernel_driver: str | None
+    numa_node: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class MigDevice:
+    uuid: str
+    index: int
+    gpu_instance: int
+    compute_instance: int
+    profile: str
+    memory_mib: int
+    multiprocessors: int
+    gpu_slices: int
+    compute_slices: int
+    engines: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """Fields that are None could not be read; not every GPU supports every query."""
+
+    uuid: str
+    index: int
+    minor: int
+    name: str
+    bus_id: str | None = None
+    memory_bytes: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    numa_node: int | None = None
+    clique: str | None = None
+    mig_enabled: bool | None = None
+    """None if the GPU cannot do MIG."""
+    mig_devices: tuple[MigDevice, ...] = ()
+
+
+class PcieRoute(IntEnum):
+    """The nearest thing that two GPUs have in common, from farthest to nearest."""
+
+    UNKNOWN = 0
+    SYSTEM = 1
+    NUMA_NODE = 2
+    HOST_BRIDGE = 3
+    SEVERAL_SWITCHES = 4
+    ONE_SWITCH = 5
+    SAME_BOARD = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """How two GPUs reach each other. `nvlinks` counts direct links and those through an NVSwitch."""
+
+    pcie: PcieRoute = PcieRoute.UNKNOWN
+    nvlinks: int = 0
+
+
+def mig_profile_name(
+    *, gpu_slices: int, compute_slices: int, memory_mib: int, gpu_memory_bytes: int, suffix: str = ""
+) -> str:
+    """A name such as `1g.5gb`. The size is the instance's share of the GPU, rounded up to eighths."""
+    eighths = ceil(memory_mib * 2**20 * 8 / gpu_memory_bytes)
+    gigabytes = (eighths * ceil(gpu_memory_bytes / 2**30) + 4) // 8
+    compute = "" if compute_slices == gpu_slices else f"{compute_slices}c."
+    return f"{compute}{gpu_slices}g.{gigabytes}gb{suffix}"

@@ -1,0 +1,74 @@
+"""An installed driver: where it is, and which files belong to it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from agent.model.paths import ContainerPath, HostPath
+
+
+class Capability(StrEnum):
+    """What a workload may use the driver for. The names are those of NVIDIA_DRIVER_CAPABILITIES."""
+
+    COMPUTE = "compute"
+    UTILITY = "utility"
+    VIDEO = "video"
+    GRAPHICS = "graphics"
+    DISPLAY = "display"
+    NGX = "ngx"
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    path: HostPath
+    soname: str
+    capability: Capability
+    subdirectory: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class DriverFile:
+    """A program, firmware image, socket or loader config, with the place where workloads expect it."""
+
+    path: HostPath
+    target: ContainerPath
+    capability: Capability | None
+    """None if every workload gets it."""
+    writable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Driver:
+    version: str
+    root: HostPath
+    top: HostPath
+    """What `/` means to links in this driver: its root if that is a whole OS tree, else the host's."""
+    nvml: HostPath
+    cuda: HostPath
+    identity: tuple[int, ...] = ()
+    """Changes when NVML's file is replaced, even by the same version."""
+    libraries: tuple[Library, ...] = ()
+    files: tuple[DriverFile, ...] = ()
+
+
+class Flaw(StrEnum):
+    """Why a candidate is not the driver, from the most telling to the least."""
+
+    NVML_FAILED = "nvml-failed"
+    NO_GPUS = "no-gpus"
+    NOT_LOADED = "not-loaded"
+    INCOMPLETE = "incomplete"
+    WRONG_VERSION = "wrong-version"
+    UNUSABLE_FILE = "unusable-file"
+    EMPTY = "empty"
+    ABSENT = "absent"
+    NOT_NEEDED = "not-needed"
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    path: HostPath
+    flaw: Flaw
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"

@@ -1,0 +1,203 @@
+"""Every problem that the agent can name. `docs/troubleshooting.md` is generated from this file."""
+
+from agent.model.findings import Problem, Severity
+
+ERROR, WARNING, INFO = Severity.ERROR, Severity.WARNING, Severity.INFO
+
+# The driver
+
+NO_GPU = Problem(
+    "no-gpu",
+    INFO,
+    "This node has no NVIDIA GPU.",
+    "None needed. To keep the agent off such nodes, set the chart's nodeSelector.",
+    withholds=True,
+)
+PLATFORM_UNSUPPORTED = Problem(
+    "platform-unsupported",
+    ERROR,
+    "WSL2 and Jetson are not supported.",
+    "Use NVIDIA's device plugin on this node.",
+    withholds=True,
+)
+DRIVER_MISSING = Problem(
+    "driver-missing",
+    ERROR,
+    "No NVIDIA driver libraries were found.",
+    "Install the driver. If it is in an unusual place, name that place in GPU_AGENT_DRIVER__ROOT.",
+    withholds=True,
+)
+DRIVER_INSTALLING = Problem(
+    "driver-installing",
+    ERROR,
+    "A driver is being installed and is not usable yet.",
+    "Wait. If this lasts, read the log of the driver's installer pod.",
+    withholds=True,
+)
+DRIVER_INCOMPLETE = Problem(
+    "driver-incomplete",
+    ERROR,
+    "Only one of libnvidia-ml and libcuda is installed.",
+    "Install the driver's compute and utility packages, in the same version.",
+    withholds=True,
+)
+VERSION_MISMATCH = Problem(
+    "driver-version-mismatch",
+    ERROR,
+    "The loaded kernel module and the libraries differ in version.",
+    "Reboot, or reload the nvidia module, to finish the driver upgrade.",
+    withholds=True,
+)
+MODULE_NOT_LOADED = Problem(
+    "module-not-loaded",
+    ERROR,
+    "The driver's libraries are installed, but its kernel module is not loaded.",
+    "Run `modprobe nvidia` on the node. If that fails, `dmesg` says why.",
+    withholds=True,
+)
+OTHER_DRIVER_BOUND = Problem(
+    "other-driver-bound",
+    ERROR,
+    "Another kernel driver owns every GPU.",
+    "Blacklist nouveau, or unbind vfio-pci, and load the nvidia module.",
+    withholds=True,
+)
+NVML_FAILED = Problem(
+    "nvml-failed",
+    ERROR,
+    "The driver's libraries were found, but NVML does not work.",
+    "Run `nvidia-smi` on the node, and look for NVRM lines in `dmesg`.",
+    withholds=True,
+)
+CONFIGURED_ROOT_UNUSED = Problem(
+    "configured-root-unused",
+    WARNING,
+    "The configured driver root holds no usable driver; another one is in use.",
+    "Remove the driver root setting. The agent finds the driver by itself.",
+)
+
+# GPUs and their device nodes
+
+GPU_FAILED = Problem(
+    "gpu-failed",
+    ERROR,
+    "NVML reports an error for a GPU, or no longer lists it.",
+    "Look for Xid lines in `dmesg`. A GPU that fell off the bus needs a reboot.",
+    withholds=True,
+)
+GPU_UNRESPONSIVE = Problem(
+    "gpu-unresponsive",
+    ERROR,
+    "NVML hangs or crashes when asked about a GPU.",
+    "Look for Xid lines in `dmesg`, then reset the GPU or reboot. The agent keeps trying it.",
+    withholds=True,
+)
+GPU_UNIDENTIFIED = Problem(
+    "gpu-unidentified",
+    ERROR,
+    "A GPU failed before NVML could name it, so it is not listed.",
+    "Look for Xid lines in `dmesg`, then reset the GPU or reboot. The agent keeps trying it.",
+)
+GPU_NOT_TAKEN = Problem(
+    "gpu-not-taken",
+    WARNING,
+    "A GPU is on the PCI bus, but the NVIDIA driver does not list it.",
+    "None if it is kept for passthrough. Otherwise look for NVRM lines in `dmesg`.",
+)
+DEVICE_NODE_MISSING = Problem(
+    "device-node-missing",
+    ERROR,
+    "A device node that containers need is missing, or has outdated numbers.",
+    "Run the agent privileged with GPU_AGENT_DRIVER__PREPARE_NODE=true, or run `nvidia-smi` as root.",
+    withholds=True,
+)
+UVM_MISSING = Problem(
+    "uvm-missing",
+    ERROR,
+    "The nvidia-uvm module or its device node is missing, so CUDA cannot start.",
+    "Run the agent privileged with GPU_AGENT_DRIVER__PREPARE_NODE=true, or run `nvidia-modprobe -u -c0`.",
+    withholds=True,
+)
+PREPARATION_FAILED = Problem(
+    "node-preparation-failed",
+    WARNING,
+    "The agent could not load nvidia-uvm, or make a device node or a /dev/char link.",
+    "Run the agent privileged, with the host mounted read-write.",
+)
+MIG_LAYOUT_INVALID = Problem(
+    "mig-layout-invalid",
+    ERROR,
+    "The MIG strategy `single` needs every GPU split into instances of one profile.",
+    "Give all GPUs the same MIG layout, or set MIG_STRATEGY=mixed.",
+    withholds=True,
+)
+
+# Handing GPUs to containers
+
+STRATEGY_NOT_HONOURED = Problem(
+    "strategy-not-honoured",
+    ERROR,
+    "The container runtime ignores the chosen device list strategy, so pods would start without a GPU.",
+    "Remove the device list strategy setting: `auto` works on every runtime.",
+    withholds=True,
+)
+INJECTION_NOT_WRITTEN = Problem(
+    "injection-not-written",
+    ERROR,
+    "The CDI spec or the mount sources could not be written.",
+    "Make that directory writable, or free some space. The agent keeps trying.",
+    withholds=True,
+)
+OPTION_UNAVAILABLE = Problem(
+    "option-unavailable",
+    WARNING,
+    "An injection option is on, but the node lacks what it needs.",
+    "Install what is missing, or turn the option off.",
+)
+HOOK_MISSING = Problem(
+    "hook-missing",
+    ERROR,
+    "The configured hook does not exist on the host, so no GPU container could start.",
+    "Install NVIDIA's container toolkit, or unset GPU_AGENT_INJECTION__HOOK.",
+    withholds=True,
+)
+IMEX_CHANNEL_MISSING = Problem(
+    "imex-channel-missing",
+    ERROR,
+    "IMEX channel 0 is required, but its device node does not exist.",
+    "Load the nvidia module with NVreg_CreateImexChannel0=1, or set IMEX_REQUIRED=false.",
+    withholds=True,
+)
+KUBELET_UNREACHABLE = Problem(
+    "kubelet-unreachable",
+    ERROR,
+    "The agent cannot register with the kubelet.",
+    "Check that the kubelet runs. If its directory is not /var/lib/kubelet, set the chart's kubeletDir.",
+)
+
+# The agent itself
+
+NOT_THE_ONLY_AGENT = Problem(
+    "agent-lock-held",
+    ERROR,
+    "Another agent serves this node, or the lock that rules that out cannot be taken.",
+    "Stop the other agent; this one then takes over.",
+)
+PLUGIN_FAILED = Problem(
+    "plugin-failed",
+    ERROR,
+    "A plugin or a core service failed. It is restarted with back-off.",
+    "The log has the traceback. Please report it.",
+)
+HTTP_UNAVAILABLE = Problem(
+    "http-unavailable",
+    ERROR,
+    "The HTTP port cannot be opened. GPUs are still served.",
+    "Free the port, or set GPU_AGENT_HTTP__PORT.",
+)
+SETTING_IGNORED = Problem(
+    "setting-ignored",
+    WARNING,
+    "A variable or a config file key has no effect.",
+    "Correct or remove it. `gpu-agent config show` lists the settings.",
+)

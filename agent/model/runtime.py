@@ -1,0 +1,30 @@
+"""What is known about the node's container runtime."""
+
+from dataclasses import dataclass
+
+from agent.model.paths import HostPath
+
+DEFAULT_CDI_DIRS = (HostPath("/etc/cdi"), HostPath("/var/run/cdi"))
+
+
+@dataclass(frozen=True, slots=True)
+class Runtime:
+    """None always means unknown, and nothing is ever concluded from it."""
+
+    name: str | None = None
+    version: str | None = None
+    source: str | None = None
+    """The socket or file that said so."""
+    accepts_cdi: bool | None = None
+    cdi_dirs: tuple[HostPath, ...] = DEFAULT_CDI_DIRS
+    default_handler: str | None = None
+    """The program that starts containers whose pod names no RuntimeClass."""
+    toolkit_accepts_envvar: bool | None = None
+    toolkit_accepts_volume_mounts: bool | None = None
+
+    @property
+    def nvidia_is_default(self) -> bool | None:
+        # Judged by the program: a handler may have any name.
+        if self.default_handler is None:
+            return None
+        return "nvidia" in self.default_handler.rpartition("/")[2]

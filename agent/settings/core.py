@@ -1,0 +1,140 @@
+"""The settings that belong to no one plugin."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from agent.model.driver import Capability
+from agent.model.injection import Strategy
+from agent.model.paths import HostPath
+from agent.settings.types import CommaSeparated, PathOnHost, Section
+
+ENV_PREFIX = "GPU_AGENT_"
+MigStrategy = Literal["none", "single", "mixed"]
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class LogSettings(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = Field(
+        "info", description="The least severe events that are logged."
+    )
+    format: Annotated[Literal["text", "json"], _AnyCase] = Field("text", description="The form of log lines.")
+
+
+class HttpSettings(Section):
+    address: str = Field("", description="The address of the probes and of /status. Empty means all.")
+    port: int = Field(9400, ge=0, le=65535, description="Their port. 0 takes a free one and logs it.")
+
+
+class KubeletSettings(Section):
+    dir: PathOnHost = Field(HostPath("/var/lib/kubelet"), description="The kubelet's --root-dir.")
+    socket: PathOnHost | Literal[""] | None = Field(
+        None, description="The kubelet's registration socket, if it is not found. Empty skips registration."
+    )
+
+
+class DriverSettings(Section):
+    root: PathOnHost | None = Field(None, description="A place to try first for the driver's libraries.")
+    dev_root: PathOnHost | None = Field(None, description="A place to try first for dev/nvidiactl.")
+    prepare_node: bool = Field(
+        True, description="Load nvidia-uvm, and make missing device nodes and /dev/char links."
+    )
+    fail_on_init_error: bool = Field(False, description="Exit without a usable driver, rather than wait.")
+    timeout: float = Field(
+        20,
+        gt=0,
+        description="Seconds after which an NVML call counts as hung. Its start gets three times that.",
+    )
+
+
+class InjectionSettings(Section):
+    strategies: Annotated[tuple[Strategy, ...], CommaSeparated] = Field(
+        (Strategy.AUTO,), min_length=1, description="How a container's GPUs are told to the runtime."
+    )
+    check_runtime: bool = Field(
+        True, description="Withhold the GPUs if the runtime is known to ignore the strategies."
+    )
+    id_strategy: Literal["uuid", "index"] = Field("uuid", description="How GPUs are named to the runtime.")
+    pass_device_specs: bool = Field(
+        False, description="With envvar or volume-mounts, also give the kubelet the device nodes."
+    )
+    capabilities: Annotated[tuple[Capability, ...], CommaSeparated] = Field(
+        tuple(Capability), min_length=1, description="The parts of the driver that containers get."
+    )
+    usr_local_nvidia: bool = Field(
+        True, description="Also mount into /usr/local/nvidia. Turn off if pods mount their own there."
+    )
+    usr_lib: bool = Field(False, description="Also mount the libraries into /usr/lib.")
+    versioned_names: bool = Field(False, description="Also mount each library under its full file name.")
+    mask_cuda_compat: bool = Field(False, description="Cover /usr/local/cuda/compat with an empty directory.")
+    hook: PathOnHost | None = Field(
+        None, description="The host's nvidia-cdi-hook (1.17.8 or later), to rebuild ld.so.cache. CDI only."
+    )
+    gds: bool = Field(False, description="Give containers GPUDirect Storage.")
+    mofed: bool = Field(False, description="Give containers the InfiniBand verbs devices.")
+    gdrcopy: bool = Field(False, description="Give containers GDRCopy.")
+    nvswitch: bool = Field(False, description="Give containers the NVSwitch devices.")
+    imex_channels: Annotated[tuple[Annotated[int, Field(ge=0, le=0)], ...], CommaSeparated] = Field(
+        (), description="IMEX channels for containers. Only channel 0 can be given."
+    )
+    imex_required: bool = Field(False, description="Withhold the GPUs while that channel is missing.")
+    cdi_dir: PathOnHost | None = Field(
+        None, description="Where the CDI spec goes. Unset: /var/run/cdi, or else where the runtime looks."
+    )
+    cdi_annotation_prefix: str = Field(
+        "cdi.k8s.io/",
+        pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?/$",
+        description="The prefix of CDI annotations.",
+    )
+
+    @model_validator(mode="after")
+    def _one_way_to_mount(self) -> Self:
+        if len(set(self.strategies)) > 1 and {Strategy.AUTO, Strategy.PLAIN} & set(self.strategies):
+            raise ValueError("the strategies auto and plain cannot be combined with others")
+        return self
+
+
+class Settings(BaseSettings):
+    """When loaded, it also has one section for each plugin, under the plugin's name."""
+
+    model_config = SettingsConfigDict(
+        frozen=True,
+        defer_build=True,
+        validate_default=False,
+        env_prefix=ENV_PREFIX,
+        env_nested_delimiter="__",
+        env_ignore_empty=True,  # Helm often renders empty variables
+        enable_decoding=False,
+    )
+
+    config_file: Path | None = Field(None, description="A config file, YAML or JSON.")
+    host_root: Path | None = Field(
+        None, description="Where the node's / is. Unset: /host if it exists, or /."
+    )
+    node_name: str | None = Field(None, description="The name of this Node.")
+    mig_strategy: MigStrategy = Field("none", description="How MIG devices are offered.")
+    log: LogSettings = LogSettings()
+    http: HttpSettings = HttpSettings()
+    kubelet: KubeletSettings = KubeletSettings()
+    driver: DriverSettings = DriverSettings()
+    injection: InjectionSettings = InjectionSettings()
+
+    @property
+    def host(self) -> Path:
+        if self.host_root:
+            return self.host_root.resolve()
+        return Path("/host") if Path("/host").is_dir() else Path("/")
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load` reads the sources one by one, since each value must remember where it came from.
+        return (init_settings,)

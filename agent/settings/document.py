@@ -1,0 +1,140 @@
+"""YAML or JSON, read into a tree that knows its line numbers.
+
+Every scalar stays text, and the settings models give it its type. So `"4"` equals `4`, and YAML's own
+guesses (`no` is false, `010` is 8) never apply.
+"""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from agent.errors import UsageError
+from agent.settings.keys import folded
+
+MAX_BYTES = 2**20  # what a ConfigMap can hold
+MAX_DEPTH = 20
+MAX_VALUES = 50_000  # with aliases expanded
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: "dict[str, Node] | list[Node] | str | None"
+    line: int
+    size: int = 1
+    depth: int = 0
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigText:
+    name: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigText":
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise UsageError(
+                f"{path}: cannot be read: {error.strerror}. Name a readable config file."
+            ) from None
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path}: is larger than 1 MiB. Is it really a config file?")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # Keys and values are ASCII. A byte of another encoding, as in a comment, is no reason to refuse.
+        return cls(str(path), data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+
+    def parse(self) -> Node:
+        try:
+            return _Reader(self.name, yaml.parse(self.text.rstrip("\x1a"), _Parser)).document()
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            tabs = "\t" in "".join(self.text.splitlines()[line - 1 : line])
+            fix = "Indent with spaces, not tabs." if tabs else "Check indentation, quotes and brackets there."
+            raise UsageError(f"{self.name}:{line}: not valid YAML or JSON: {error.problem}. {fix}") from None
+        except yaml.YAMLError:
+            raise UsageError(f"{self.name}: holds control characters. Save it as UTF-8 text.") from None
+
+
+class _Reader:
+    def __init__(self, name: str, events: Iterator[Any]) -> None:
+        self._name = name
+        self._events = events
+        self._anchors: dict[str, Node] = {}
+
+    def document(self) -> Node:
+        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
+        found = Node(None, 1)
+        for _ in starts:
+            node = self._node(next(self._events), 0)
+            if node.value is not None and found.value is not None:
+                raise self._refuse(node.line, "a second document starts here. Keep one config per file.")
+            found = found if node.value is None else node
+        return found
+
+    def _node(self, event: Any, depth: int) -> Node:
+        line = event.start_mark.line + 1
+        if depth > MAX_DEPTH:
+            raise self._refuse(line, f"nested more than {MAX_DEPTH} deep. No setting is that deep.")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._refuse(line, f"*{event.anchor} names no anchor. If it is a pattern, quote it.")
+            return self._anchors[event.anchor]
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(None if not event.style and event.value in _NULLS else event.value, line)
+        else:
+            node = self._collection(line, depth, mapping=isinstance(event, yaml.MappingStartEvent))
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _collection(self, line: int, depth: int, *, mapping: bool) -> Node:
+        children, size = [], 1
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            children.append(self._node(event, depth + 1))
+            size += children[-1].size
+            if size > MAX_VALUES or depth + children[-1].depth > MAX_DEPTH:
+                limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+                raise self._refuse(line, f"has more than {limits}, counting aliases. Make it smaller.")
+        below = 1 + max((child.depth for child in children), default=0)
+        return Node(self._mapping(children) if mapping else children, line, size, below)
+
+    def _mapping(self, children: list[Node]) -> dict[str, Node]:
+        entries: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        lines: dict[str, int] = {}
+        for key, node in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.value, str):
+                raise self._refuse(
+                    key.line, "a key must be plain text. Is this a template, not yet rendered?"
+                )
+            if key.value == "<<":
+                for source in node.value if isinstance(node.value, list) else [node]:
+                    if not isinstance(source.value, dict):
+                        raise self._refuse(key.line, "<< merges mappings only. Give it an alias of one.")
+                    merged = source.value | merged
+            elif first := lines.get(folded(key.value)):
+                raise self._refuse(
+                    key.line, f"{key.value} is already given on line {first}. Keep one of them."
+                )
+            else:
+                lines[folded(key.value)] = key.line
+                entries[key.value] = Node(node.value, key.line, node.size, node.depth)
+        return {key: node for key, node in merged.items() if folded(key) not in lines} | entries
+
+    def _refuse(self, line: int, problem: str) -> UsageError:
+        return UsageError(f"{self._name}:{line}: {problem}")

@@ -1,0 +1,145 @@
+"""The config file: NVIDIA's `version: v1` keys as they are, and every setting of ours under `agent`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.alias_generators import to_camel
+
+from agent.errors import UsageError
+from agent.model.text import nearest
+from agent.settings.document import ConfigText, Node
+from agent.settings.keys import Key, Layer, Place, dotted, folded, leaves, model_inside
+from agent.settings.upstream import ALIASES
+
+VERSION = "v1"
+NOT_IN_FILE = (("config_file",),)
+
+
+@dataclass(slots=True)
+class Shape:
+    """A key that the file may hold: a setting, a group of keys, or something that is passed over."""
+
+    name: str
+    setting: Key | None = None
+    children: "dict[str, Shape]" = field(default_factory=dict)
+    model: type[BaseModel] | None = None
+    """What the setting, or each item of it, is made of."""
+    obsolete: bool = False
+    open: bool = False
+    """Its keys cannot be checked, because its plugin is not loaded."""
+
+    def at(self, path: str) -> "Shape":
+        shape = self
+        for name in path.split("."):
+            shape = shape.children.setdefault(folded(name), Shape(name))
+        return shape
+
+    def paths(self, above: str = "") -> Iterator[str]:
+        for child in (self.children or _fields(self.model)).values():
+            yield above + child.name
+            yield from child.paths(f"{above}{child.name}{'[]' if child.model else ''}.")
+
+
+def file_shape(model: type[BaseModel], unloaded: frozenset[str] = frozenset()) -> Shape:
+    top = Shape("")
+    top.at("version")
+    for alias in ALIASES:
+        if alias.file_key:
+            top.at(alias.file_key).obsolete = alias.setting is None
+    for key, info in leaves(model):
+        places = [alias.file_key for alias in ALIASES if alias.key == key and alias.file_key]
+        for place in [*places, f"agent.{dotted(key)}"] if key not in NOT_IN_FILE else []:
+            shape = top.at(place)
+            shape.setting, shape.model = key, model_inside(info.annotation)
+    for name in unloaded:
+        top.at(f"agent.{name}").open = True
+    return top
+
+
+def _fields(model: type[BaseModel] | None) -> dict[str, Shape]:
+    fields = model.model_fields if model else {}
+    return {
+        folded(name): Shape(to_camel(name), (name,), model=model_inside(info.annotation))
+        for name, info in fields.items()
+    }
+
+
+def read_file(config: ConfigText, shape: Shape) -> Layer:
+    document = config.parse()
+    walk = _Walk(config.name, shape)
+    keys = {folded(key): node for key, node in walk.mapping(document, "the file").items()}
+    if "kind" in keys and "apiversion" in keys:
+        raise UsageError(
+            f"{config.name}:{keys['kind'].line}: this is a Kubernetes manifest. "
+            "Give the config inside it, which starts with `version: v1`."
+        )
+    if (version := keys.get("version")) and version.value not in (None, "", VERSION):
+        raise UsageError(f"{config.name}:{version.line}: version: {version.plain()!r} is unknown. Write v1.")
+    walk.group(document, shape, "")
+    return walk.layer
+
+
+class _Walk:
+    def __init__(self, name: str, top: Shape) -> None:
+        self.layer = Layer()
+        self._name = name
+        self._top = top
+
+    def mapping(self, node: Node, what: str) -> dict[str, Node]:
+        if node.value is not None and not isinstance(node.value, dict):
+            raise UsageError(f"{self._name}:{node.line}: {what} should hold `key: value` lines.")
+        return node.value or {}
+
+    def group(self, node: Node, shape: Shape, above: str) -> None:
+        for name, child in self.mapping(node, above.rstrip(".")).items():
+            known = shape.children.get(folded(name))
+            origin = f"{self._name}:{child.line}: {above}{name}"
+            if known is None:
+                if not shape.open:
+                    self._unknown(origin, name, shape.children)
+            elif child.value is None:
+                continue
+            elif known.obsolete:
+                self.layer.warnings.append(f"{origin} is not needed, and has no effect.")
+            elif known.children:
+                self.group(child, known, f"{above}{name}.")
+            elif known.setting:
+                if known.setting in self.layer.values:
+                    first = self.layer.origins[known.setting]
+                    raise UsageError(f"{origin} sets the same as {first}. Keep one of them.")
+                value = self._value(child, known.model, known.setting, above + name)
+                self.layer.give(known.setting, value, origin)
+
+    def _value(self, node: Node, model: type[BaseModel] | None, place: Place, path: str) -> Any:
+        self.layer.origins[place] = f"{self._name}:{node.line}: {path}"
+        if isinstance(node.value, list):
+            return [
+                self._value(item, model, (*place, n), f"{path}[{n}]") for n, item in enumerate(node.value)
+            ]
+        if model is None or not isinstance(node.value, dict):
+            return node.plain()
+        fields, value = _fields(model), {}
+        for name, child in node.value.items():
+            known = fields.get(folded(name))
+            if known is None or known.setting is None:
+                self._unknown(f"{self._name}:{child.line}: {path}.{name}", name, fields)
+            elif child.value is not None:
+                value[known.setting[0]] = self._value(
+                    child, known.model, place + known.setting, f"{path}.{name}"
+                )
+        return value
+
+    def _unknown(self, origin: str, name: str, siblings: dict[str, Shape]) -> None:
+        names = [shape.name for shape in siblings.values()]
+        places = [path for path in self._top.paths() if folded(path.rpartition(".")[2]) == folded(name)]
+        # NVIDIA's place is the one that most readers know.
+        places = [path for path in places if not path.startswith("agent.")] or places
+        if places:
+            advice = f"It belongs at {' or '.join(places[:3])}."
+        elif guess := nearest(name, names):
+            advice = f"Did you mean {guess}?"
+        else:
+            advice = f"The keys there are {', '.join(names)}."
+        self.layer.warnings.append(f"{origin} is not a known key, and has no effect. {advice}")

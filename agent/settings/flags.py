@@ -1,0 +1,72 @@
+"""Settings from the command line."""
+
+import argparse
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from agent.errors import UsageError
+from agent.model.text import nearest
+from agent.settings.keys import Layer, dotted, folded, leaves
+from agent.settings.upstream import ALIASES, Alias
+
+Flags = Sequence[tuple[Alias | None, str, str]]
+"""In the order given: the alias (None for `--set`), the flag, its value."""
+
+_OURS = (
+    Alias("host_root", "--host-root"),
+    Alias("log.level", "--log-level"),
+    Alias("log.format", "--log-format"),
+    Alias("http.port", "--http-port"),
+)
+_LISTS = ("--device-list-strategy", "--imex-channel-ids")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(flags=())
+    group = parser.add_argument_group("settings", "`gpu-agent config show` lists all settings.")
+    group.add_argument(
+        "--set", action=_collect(None), metavar="KEY=VALUE", help="any setting, as in log.level=debug"
+    )
+    for alias in (*_OURS, *ALIASES):
+        if alias.flags:
+            group.add_argument(
+                *alias.flags.split(),
+                action=_collect(alias),
+                nargs="?" if alias.switch else None,
+                const="true" if alias.switch else None,
+                metavar="BOOL" if alias.switch else "VALUE",
+                help=dotted(alias.key) if alias.setting else argparse.SUPPRESS,
+            )
+
+
+def _collect(alias: Alias | None) -> type[argparse.Action]:
+    class Collect(argparse.Action):
+        def __call__(
+            self, _: object, namespace: argparse.Namespace, value: object, flag: object = None
+        ) -> None:
+            namespace.flags = (*namespace.flags, (alias, flag, value))
+
+    return Collect
+
+
+def read_flags(flags: Flags, model: type[BaseModel], unloaded: frozenset[str]) -> Layer:
+    layer = Layer()
+    keys = {folded(dotted(key)): key for key, _ in leaves(model)}
+    for alias, flag, text in flags:
+        if alias is None:
+            name, equals, value = text.partition("=")
+            if not equals:
+                raise UsageError(f"--set {text}: write KEY=VALUE, as in log.level=debug.")
+            if key := keys.get(folded(name)):
+                layer.give(key, value, f"--set {name}")
+            elif folded(name.partition(".")[0]) not in map(folded, unloaded):
+                guess = nearest(name, map(dotted, keys.values()), cutoff=0)
+                raise UsageError(f"--set {name}: there is no such setting. Did you mean {guess}?")
+        elif alias.setting is None:
+            layer.warnings.append(f"{flag} is not needed, and has no effect.")
+        elif flag in _LISTS and alias.key in layer.values:
+            layer.values[alias.key] += f",{text}"
+        else:
+            layer.give(alias.key, text, flag)
+    return layer

@@ -1,0 +1,39 @@
+"""Building blocks for settings models, the plugins' own included."""
+
+import posixpath
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from agent.model.paths import HostPath
+
+
+class Section(BaseModel):
+    """A group of settings. Each field needs a default, and a description for the docs and the schemas."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class PluginSettings(Section):
+    enabled: bool = Field(True, description="Run this plugin.")
+
+
+def _as_list(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return orjson.loads(value)
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/") or "\0" in path:
+        raise ValueError("should be an absolute path")
+    return "/" + posixpath.normpath(path).lstrip("/")
+
+
+CommaSeparated = BeforeValidator(_as_list)
+"""Lets a list be written as `a,b` or as JSON, which is all that a variable can hold."""
+
+PathOnHost = Annotated[HostPath, AfterValidator(_absolute)]

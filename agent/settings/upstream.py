@@ -1,0 +1,89 @@
+"""NVIDIA's flags, variables and config file keys, and the settings that they stand for."""
+
+from dataclasses import dataclass
+
+from agent.settings.keys import Key
+
+
+@dataclass(frozen=True, slots=True)
+class Alias:
+    setting: str | None
+    """None for what is accepted but no longer needed."""
+    flags: str = ""
+    variables: str = ""
+    """If several are set, the first one counts."""
+    file_key: str = ""
+    switch: bool = False
+    """A boolean: its flag needs no value, and an empty variable means false."""
+
+    @property
+    def key(self) -> Key:
+        return tuple((self.setting or "").split("."))
+
+
+ALIASES = (
+    Alias("config_file", "--config-file", "CONFIG_FILE"),
+    Alias("node_name", "--node-name", "NODE_NAME"),
+    Alias("mig_strategy", "--mig-strategy", "MIG_STRATEGY", "flags.migStrategy"),
+    Alias("kubelet.socket", "--kubelet-socket", "KUBELET_SOCKET"),
+    Alias(
+        "driver.root", "--driver-root --nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot"
+    ),
+    Alias("driver.dev_root", "--dev-root --nvidia-dev-root", "NVIDIA_DEV_ROOT", "flags.nvidiaDevRoot"),
+    Alias(
+        "driver.fail_on_init_error",
+        "--fail-on-init-error",
+        "FAIL_ON_INIT_ERROR",
+        "flags.failOnInitError",
+        switch=True,
+    ),
+    Alias(
+        "injection.strategies",
+        "--device-list-strategy",
+        "DEVICE_LIST_STRATEGY",
+        "flags.plugin.deviceListStrategy",
+    ),
+    Alias(
+        "injection.id_strategy", "--device-id-strategy", "DEVICE_ID_STRATEGY", "flags.plugin.deviceIDStrategy"
+    ),
+    Alias(
+        "injection.pass_device_specs",
+        "--pass-device-specs",
+        "PASS_DEVICE_SPECS",
+        "flags.plugin.passDeviceSpecs",
+        switch=True,
+    ),
+    Alias(
+        "injection.cdi_annotation_prefix",
+        "--cdi-annotation-prefix",
+        "CDI_ANNOTATION_PREFIX",
+        "flags.plugin.cdiAnnotationPrefix",
+    ),
+    Alias("injection.gds", "--gds-enabled", "GDS_ENABLED", "flags.gdsEnabled", switch=True),
+    Alias("injection.mofed", "--mofed-enabled", "MOFED_ENABLED", "flags.mofedEnabled", switch=True),
+    Alias("injection.gdrcopy", "--gdrcopy-enabled", "GDRCOPY_ENABLED", "flags.gdrcopyEnabled", switch=True),
+    Alias("injection.imex_channels", "--imex-channel-ids", "IMEX_CHANNEL_IDS", "imex.channelIDs"),
+    Alias("injection.imex_required", "--imex-required", "IMEX_REQUIRED", "imex.required", switch=True),
+    Alias(
+        "device_plugin.allocation_policy",
+        "--shared-devices-allocation-policy",
+        "SHARED_DEVICES_ALLOCATION_POLICY",
+        "flags.plugin.sharedDevicesAllocationPolicy",
+    ),
+    Alias(None, "--device-discovery-strategy", "DEVICE_DISCOVERY_STRATEGY", "flags.deviceDiscoveryStrategy"),
+    Alias(
+        None,
+        "--driver-root-ctr-path --container-driver-root",
+        "DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT DEV_ROOT_CTR_PATH",
+        "flags.plugin.containerDriverRoot",
+    ),
+    Alias(
+        None,
+        "--nvidia-cdi-hook-path --nvidia-ctk-path",
+        "NVIDIA_CDI_HOOK_PATH NVIDIA_CTK_PATH",
+        "flags.plugin.nvidiaCTKPath",
+    ),
+    Alias(None, "--cdi-feature-flags", "CDI_FEATURE_FLAGS"),
+    Alias(None, "--cdi-disable-hooks", "CDI_DISABLE_HOOKS"),
+    Alias(None, "--mps-root", "MPS_ROOT", "flags.mpsRoot"),
+)
