@@ -1,0 +1,79 @@
+"""The few facts that the agent needs from an ELF file, read without loading it."""
+
+import os
+import platform
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+_MACHINES = {"x86_64": 62, "aarch64": 183, "ppc64le": 21}
+_PT_LOAD, _PT_DYNAMIC, _PT_INTERP = 1, 2, 3
+_DT_STRTAB, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 5, 14, 15, 29
+_SEGMENT = struct.Struct("<I4xQQ8xQ16x")  # type, offset, address, size
+_DYNAMIC_ENTRY = struct.Struct("<qQ")
+_MAX_TABLE_BYTES = 2**16
+
+
+class NotUsableError(Exception):
+    """The file is not a 64-bit ELF file for this machine. The text says what it is instead."""
+
+
+@dataclass(frozen=True, slots=True)
+class Elf:
+    soname: str | None = None
+    interpreter: str | None = None
+    search_path: tuple[str, ...] = ()
+
+
+def read_elf(path: Path) -> Elf:
+    try:
+        with path.open("rb") as file:
+            return parse_elf(file)
+    except OSError as error:
+        raise NotUsableError(f"unreadable: {error.strerror}") from error
+
+
+def parse_elf(file: BinaryIO) -> Elf:
+    length = file.seek(0, os.SEEK_END)
+
+    def read(offset: int, size: int) -> bytes:
+        if offset + size > length:
+            raise NotUsableError("cut short")
+        file.seek(offset)
+        return file.read(min(size, _MAX_TABLE_BYTES))
+
+    def string(offset: int) -> str:
+        return read(offset, max(0, min(4096, length - offset))).partition(b"\0")[0].decode(errors="replace")
+
+    if length < 4 or read(0, 4) != b"\x7fELF":
+        raise NotUsableError("not an ELF file" if length else "an empty file")
+    if read(4, 1) != b"\x02":
+        raise NotUsableError("a 32-bit library")
+    machine, table, count = struct.unpack("<18xH12xQ16xH6x", read(0, 64))
+    if machine != _MACHINES.get(platform.machine(), machine):
+        raise NotUsableError("built for another architecture")
+
+    segments = [
+        _SEGMENT.unpack(read(table + n * _SEGMENT.size, _SEGMENT.size)) for n in range(min(count, 256))
+    ]
+    # Loading a half-copied library ends in SIGBUS.
+    if any(kind == _PT_LOAD and offset + size > length for kind, offset, _, size in segments):
+        raise NotUsableError("cut short")
+
+    interpreter = None
+    tags: dict[int, int] = {}
+    for kind, offset, _, size in segments:
+        if kind == _PT_INTERP:
+            interpreter = string(offset)
+        elif kind == _PT_DYNAMIC:
+            tags = dict(_DYNAMIC_ENTRY.iter_unpack(read(offset, size - size % _DYNAMIC_ENTRY.size)))
+
+    def dynamic_string(tag: int) -> str | None:
+        for kind, offset, address, size in segments:
+            if tag in tags and kind == _PT_LOAD and address <= tags.get(_DT_STRTAB, -1) < address + size:
+                return string(offset + tags[_DT_STRTAB] - address + tags[tag])
+        return None
+
+    search_path = dynamic_string(_DT_RUNPATH) or dynamic_string(_DT_RPATH) or ""
+    return Elf(dynamic_string(_DT_SONAME), interpreter, tuple(filter(None, search_path.split(":"))))

@@ -1,0 +1,99 @@
+"""What /proc and /sys say about the NVIDIA kernel modules. All of it is evidence, and may be absent."""
+
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from agent.host.tree import Host
+from agent.model.paths import HOST_TOP, HostPath
+
+_PROC = "/proc/driver/nvidia"
+_MODPROBE_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    loaded: bool
+    version: str | None
+    majors: Mapping[str, int]
+    """Character device majors, by their name in /proc/devices."""
+    gpu_minors: tuple[int, ...]
+    modeset_loaded: bool
+    may_make_nodes: bool
+    node_mode: int
+    node_owner: tuple[int, int]
+
+    @property
+    def gpu_major(self) -> int | None:
+        return self.majors.get("nvidia") or self.majors.get("nvidia-frontend")
+
+
+def read_kernel(host: Host) -> Kernel:
+    version = parse_version(host.text("/sys/module/nvidia/version")) or parse_version(
+        host.text(f"{_PROC}/version")
+    )
+    characters = host.text("/proc/devices").partition("Block devices:")[0]
+    parameters = _numbers(host.text(f"{_PROC}/params"))
+    # Reading these takes the driver's lock, so they are read once and not watched.
+    gpus = [_numbers(host.untraced().text(path)) for path in host.glob(f"{_PROC}/gpus/*/information")]
+    return Kernel(
+        loaded=bool(version or host.resolve("/sys/module/nvidia/refcnt")),
+        version=version,
+        majors={name: int(major) for major, name in re.findall(r"(?m)^ *(\d+) (\S+)$", characters)},
+        gpu_minors=tuple(gpu["Device Minor"] for gpu in gpus if "Device Minor" in gpu),
+        modeset_loaded=bool(host.resolve("/sys/module/nvidia_modeset")),
+        may_make_nodes=parameters.get("ModifyDeviceFiles") != 0,
+        node_mode=parameters.get("DeviceFileMode", 0o666),
+        node_owner=(parameters.get("DeviceFileUID", 0), parameters.get("DeviceFileGID", 0)),
+    )
+
+
+def parse_version(text: str) -> str | None:
+    """The first dotted number of the first line. The second line has the compiler's."""
+    found = re.search(r"(?<![\w.])\d+(?:\.\d+){1,2}(?![\w.])", text.partition("\n")[0])
+    return found[0] if found else None
+
+
+def mig_capabilities(host: Host) -> dict[str, int]:
+    """Minors of the capability nodes, by names such as `gpu0/gi1/ci0/access`."""
+    table = host.untraced().text("/proc/driver/nvidia-caps/mig-minors")  # long, and fixed
+    return {name: int(minor) for name, minor in re.findall(r"(?m)^(\S+) (\d+)$", table)}
+
+
+def mig_instances(host: Host) -> list[str]:
+    """The capability names of the instances that exist now."""
+    paths = [
+        *host.glob(f"{_PROC}/capabilities/gpu*/mig/gi*/access"),
+        *host.glob(f"{_PROC}/capabilities/gpu*/mig/gi*/ci*/access"),
+    ]
+    return [path.removeprefix(f"{_PROC}/capabilities/").replace("/mig/", "/") for path in paths]
+
+
+def load_module(host: Host, top: HostPath, module: str) -> None:
+    """Run the modprobe of the tree that holds the modules. Raises OSError if that fails."""
+    programs = (host.text("/proc/sys/kernel/modprobe"), "/sbin/modprobe", "/usr/sbin/modprobe")
+    program = next(
+        (p for p in programs if p.startswith("/") and host.resolve(top.rstrip("/") + p, top)), None
+    )
+    if program is None:
+        raise FileNotFoundError(f"{top} has no modprobe")
+    root = host.local(top)
+    command = [program, module] if str(root) == HOST_TOP else ["chroot", str(root), program, module]
+    try:
+        done = subprocess.run(
+            command,
+            env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_MODPROBE_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise TimeoutError(f"modprobe did not end within {_MODPROBE_SECONDS} s") from error
+    if done.returncode:
+        raise OSError(done.stderr.decode(errors="replace").strip() or f"modprobe exited {done.returncode}")
+
+
+def _numbers(text: str) -> dict[str, int]:
+    return {key: int(value) for key, value in re.findall(r"(?m)^([\w ]+):\s*(\d{1,10})\s*$", text)}

@@ -1,0 +1,202 @@
+"""Reading the host's files from below a mount point.
+
+An absolute link on the host means the host's `/`, not the pod's. So paths are walked one component at
+a time, and nothing else in the agent calls `realpath`, `exists` or `glob` on a host path.
+"""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from agent.model.paths import HOST_TOP, HostPath, under
+
+MAX_LINKS = 40
+MAX_FILE_BYTES = 8 * 2**20
+# Their timestamps say nothing about their content.
+_VIRTUAL = ("/proc/", "/sys/")
+
+T = TypeVar("T")
+
+
+class Entry(NamedTuple):
+    mode: int
+    device: int
+    inode: int
+    numbers: tuple[int, int]
+    version: tuple[int, int]
+    """Size and modification time, for regular files only: busy directories must not look changed."""
+    link: str | None
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_socket(self) -> bool:
+        return stat.S_ISSOCK(self.mode)
+
+    @property
+    def is_character_device(self) -> bool:
+        return stat.S_ISCHR(self.mode)
+
+
+def _entry(path: str) -> Entry | None:
+    try:
+        found = os.lstat(path)
+        link = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
+    except (OSError, ValueError):
+        return None
+    # Inode numbers are reused at once, so a socket needs its timestamp to be told from the last one.
+    dated = stat.S_ISREG(found.st_mode) or stat.S_ISSOCK(found.st_mode)
+    version = (found.st_size, found.st_mtime_ns) if dated else (0, 0)
+    numbers = (os.major(found.st_rdev), os.minor(found.st_rdev))
+    return Entry(found.st_mode, found.st_dev, found.st_ino, numbers, version, link)
+
+
+def _modified(path: str) -> int | None:
+    with suppress(OSError):
+        return os.lstat(path).st_mtime_ns
+    return None
+
+
+def _names(path: str) -> list[str]:
+    with suppress(OSError):
+        return sorted(os.listdir(path))
+    return []
+
+
+def _content(path: str) -> bytes | None:
+    with suppress(OSError), open(path, "rb") as file:
+        chunks = iter(lambda: file.read(2**16), b"")
+        return b"".join(chunk for _, chunk in zip(range(MAX_FILE_BYTES >> 16), chunks, strict=False))
+    return None
+
+
+class Host:
+    """The host's file system. What is missing or unreadable reads as None or as empty.
+
+    Where a method takes `top`, the path lies in a tree of its own, such as a driver container's, and
+    absolute links start again from there.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._prefix = str(root).rstrip("/")
+
+    @property
+    def is_live(self) -> bool:
+        """True for a running machine; false for a copied or simulated tree."""
+        return os.path.ismount(self.local(HostPath("/proc")))
+
+    def local(self, resolved: HostPath) -> Path:
+        """Where the agent itself can open a path that `resolve` returned."""
+        return Path(self._prefix + resolved)
+
+    def resolve(self, path: str, top: HostPath = HOST_TOP) -> HostPath | None:
+        resolved, missing = self.resolve_partly(path, top)
+        return None if missing else resolved
+
+    def resolve_partly(self, path: str, top: HostPath = HOST_TOP) -> tuple[HostPath, list[str]]:
+        """The longest existing start of `path` with links resolved, and the components that remain."""
+        base = top.rstrip("/")
+        current, links = base, 0
+        pending = path.removeprefix(base).split("/")[::-1]
+        while pending:
+            name = pending.pop()
+            if name == "..":
+                current = base if current == base else current.rpartition("/")[0]
+            elif name not in ("", "."):
+                entry = self._look(_entry, f"{self._prefix}{current}/{name}")
+                if entry is None or links == MAX_LINKS:
+                    return HostPath(current or "/"), [name, *filter(None, reversed(pending))]
+                if entry.link is None:
+                    current = f"{current}/{name}"
+                    continue
+                links += 1
+                current = base if entry.link.startswith("/") else current
+                pending += entry.link.split("/")[::-1]
+        return HostPath(current or "/"), []
+
+    def entry(self, path: str, top: HostPath = HOST_TOP) -> Entry | None:
+        resolved = self.resolve(path, top)
+        return self._look(_entry, self._prefix + resolved) if resolved else None
+
+    def link(self, path: str) -> str | None:
+        """The text of a link, which need not lead anywhere."""
+        directory, _, name = path.rpartition("/")
+        resolved = self.resolve(directory)
+        entry = self._look(_entry, self._prefix + under(resolved, name)) if resolved else None
+        return entry.link if entry else None
+
+    def names(self, directory: str, pattern: str = "*", top: HostPath = HOST_TOP) -> list[str]:
+        resolved = self.resolve(directory, top)
+        if resolved is None:
+            return []
+        local = self._prefix + resolved
+        if resolved.startswith(_VIRTUAL):
+            names = self._look(_names, local)
+        else:
+            self._look(_modified, local)
+            names = _names(local)
+        return [name for name in names if fnmatchcase(name, pattern)]
+
+    def glob(self, pattern: str, top: HostPath = HOST_TOP) -> list[HostPath]:
+        """The existing paths that match, with links left as they are."""
+        paths = [top]
+        for part in filter(None, pattern.removeprefix(top.rstrip("/")).split("/")):
+            if any(wildcard in part for wildcard in "*?["):
+                paths = [under(path, name) for path in paths for name in self.names(path, part, top)]
+            else:
+                paths = [under(path, part) for path in paths]
+        return [path for path in paths if self.resolve(path, top)]
+
+    def read(self, path: str, top: HostPath = HOST_TOP) -> bytes | None:
+        resolved = self.resolve(path, top)
+        entry = self.entry(resolved) if resolved else None
+        if resolved is None or entry is None or not entry.is_file:  # opening a FIFO would block
+            return None
+        local = self._prefix + resolved
+        return self._look(_content, local) if resolved.startswith(_VIRTUAL) else _content(local)
+
+    def text(self, path: str, top: HostPath = HOST_TOP) -> str:
+        return (self.read(path, top) or b"").decode("utf-8-sig", errors="replace").strip()
+
+    def traced(self) -> "TracedHost":
+        return TracedHost(self.root)
+
+    def untraced(self) -> "Host":
+        return self
+
+    def _look(self, probe: Callable[[str], T], path: str) -> T:
+        return probe(path)
+
+
+class TracedHost(Host):
+    """Remembers each thing it looked at, so that it can tell when a conclusion has gone stale.
+
+    Asking again costs one `lstat` per path, and sees what inotify cannot: mounts, /proc and /sys.
+    """
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self._seen: dict[tuple[Callable[[str], Any], str], Any] = {}
+
+    def changed(self) -> bool:
+        return any(probe(path) != seen for (probe, path), seen in list(self._seen.items()))
+
+    def untraced(self) -> Host:
+        return Host(self.root)
+
+    def _look(self, probe: Callable[[str], T], path: str) -> T:
+        if (probe, path) not in self._seen:
+            self._seen[probe, path] = probe(path)
+        seen: T = self._seen[probe, path]
+        return seen

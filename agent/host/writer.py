@@ -1,0 +1,116 @@
+"""Every write to the host goes through here.
+
+The pod is privileged, so its mounts are no boundary. `WRITABLE` is: it is the whole list of what the
+agent may create, replace or delete on a node.
+"""
+
+import errno
+import fcntl
+import os
+import posixpath
+import stat
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from agent.host.tree import Host
+from agent.model.paths import RUN_DIR, STATE_DIR, HostPath, under
+
+WRITABLE = (
+    f"{STATE_DIR}/*",
+    f"{RUN_DIR}/*",
+    "*/gpu-node-agent-*.json",  # CDI specs
+    "*/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
+    "*/dev/nvidia*",
+    "/dev/char/[0-9]*:[0-9]*",
+)
+
+
+class HostWriter:
+    """Raises OSError when a write fails. Each change is atomic, and is skipped if nothing would change."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host.untraced()
+
+    def place(self, path: HostPath) -> Path:
+        """The agent's own path for a file that it may write. Missing directories are made."""
+        return self._host.local(self._prepare(path))
+
+    def write(self, path: HostPath, content: bytes, *, durable: bool = False) -> None:
+        target = self.place(path)
+        if self._host.read(path) == content:
+            return
+        draft = _draft(target)
+        try:
+            with draft.open("xb") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def link(self, path: HostPath, destination: HostPath) -> None:
+        """Make a relative link, which reads the same from the host and from below its mount point."""
+        resolved = self._prepare(path)
+        text = posixpath.relpath(destination, posixpath.dirname(resolved))
+        if self._host.link(resolved) != text:
+            target = self._host.local(resolved)
+            draft = _draft(target)
+            draft.symlink_to(text)
+            draft.replace(target)
+
+    def device_node(
+        self, path: HostPath, numbers: tuple[int, int], mode: int, owner: tuple[int, int]
+    ) -> None:
+        make_device_node(self.place(path), numbers, mode, owner)
+
+    def directory(self, path: HostPath) -> None:
+        self.place(path).mkdir(exist_ok=True)
+
+    def remove(self, path: HostPath) -> None:
+        if self._host.resolve(posixpath.dirname(path)):
+            self.place(path).unlink(missing_ok=True)
+
+    def try_lock(self, path: HostPath) -> int | None:
+        """A descriptor that holds the lock until it is closed, or None if another process has it."""
+        descriptor = os.open(self.place(path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return descriptor
+
+    def _prepare(self, path: HostPath) -> HostPath:
+        if posixpath.normpath(path) != path or not any(fnmatchcase(path, place) for place in WRITABLE):
+            raise PermissionError(errno.EPERM, "not a place that the agent may write to", path)
+        directory, name = posixpath.split(path)
+        resolved, missing = self._host.resolve_partly(directory)
+        for part in missing:
+            resolved = under(resolved, part)
+            self._host.local(resolved).mkdir(0o755)
+        return under(resolved, name)
+
+
+def make_device_node(
+    path: Path, numbers: tuple[int, int], mode: int = 0o666, owner: tuple[int, int] = (0, 0)
+) -> None:
+    draft = _draft(path)
+    try:
+        os.mknod(draft, stat.S_IFCHR, os.makedev(*numbers))
+        os.chown(draft, *owner)
+        draft.chmod(mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _draft(target: Path) -> Path:
+    # Beside the target: runtimes notice a new CDI spec only if it is renamed within its directory.
+    draft = target.with_name(f".{target.name}.tmp")
+    draft.unlink(missing_ok=True)
+    return draft

@@ -1,0 +1,1 @@
+"""NVML, behind a disposable child process. Only that child imports pynvml."""

@@ -1,0 +1,124 @@
+"""Starting, asking and ending NVML workers."""
+
+import asyncio
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+MAX_UNREAPED = 3
+DRIVER_NOT_LOADED, VERSION_MISMATCH = 9, 18
+_PACKAGE_PARENT = Path(__file__).parents[2]
+
+
+class NvmlError(Exception):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class WorkerLostError(NvmlError):
+    """The worker gave no answer, and is of no further use."""
+
+    def __init__(self, message: str, *, hung: bool) -> None:
+        super().__init__(message)
+        self.hung = hung
+
+
+class Worker:
+    def __init__(self, process: subprocess.Popen[bytes], channel: socket.socket) -> None:
+        self.process = process
+        self._channel = channel
+
+    @property
+    def usable(self) -> bool:
+        return self._channel.fileno() >= 0 and self.process.poll() is None
+
+    async def ask(self, query: str, *arguments: object, seconds: float) -> Any:
+        """One question at a time. A question that is cancelled or goes unanswered ends the worker."""
+        try:
+            with anyio.fail_after(seconds):
+                reply = json.loads(await self._exchange(json.dumps([query, arguments]).encode() + b"\n"))
+        except TimeoutError:
+            self.end()
+            raise WorkerLostError(f"NVML gave no answer within {seconds:g} s", hung=True) from None
+        except (OSError, EOFError):
+            self.end()
+            raise WorkerLostError(f"the NVML worker {await self._fate()}", hung=False) from None
+        except BaseException:
+            self.end()
+            raise
+        if "error" in reply:
+            raise NvmlError(reply["error"], reply["code"])
+        return reply["result"]
+
+    def end(self) -> None:
+        self.process.kill()
+        self._channel.close()
+
+    async def _exchange(self, request: bytes) -> bytes:
+        loop = asyncio.get_running_loop()
+        await loop.sock_sendall(self._channel, request)
+        reply = b""
+        while not reply.endswith(b"\n"):
+            if not (more := await loop.sock_recv(self._channel, 2**16)):
+                raise EOFError
+            reply += more
+        return reply
+
+    async def _fate(self) -> str:
+        with anyio.move_on_after(1):
+            while self.process.poll() is None:  # noqa: ASYNC110
+                await anyio.sleep(0.005)
+        status = self.process.returncode
+        if status is not None and status < 0:
+            return f"crashed ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+
+class Workers:
+    """Every worker that may still hold the driver. One that is stuck in the kernel outlives SIGKILL."""
+
+    def __init__(self) -> None:
+        self._workers: list[Worker] = []
+
+    def alive(self) -> list[Worker]:
+        self._workers = [worker for worker in self._workers if worker.process.poll() is None]
+        return self._workers
+
+    def stuck(self) -> int:
+        return sum(not worker.usable for worker in self.alive())
+
+    def spawn(self) -> Worker:
+        if self.stuck() >= MAX_UNREAPED:
+            raise NvmlError(f"{MAX_UNREAPED} NVML workers are stuck in the kernel; the node needs a reboot")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-m", "agent.nvml.worker", str(theirs.fileno())],
+                    cwd=_PACKAGE_PARENT,  # `-m` imports from here, and it must be this same package
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,  # stub libraries print banners
+                )
+            except OSError as error:
+                ours.close()
+                raise NvmlError(f"the NVML worker cannot be started: {error}") from error
+        ours.setblocking(False)
+        self._workers.append(Worker(process, ours))
+        return self._workers[-1]
+
+    async def end_all(self, seconds: float) -> bool:
+        """True if all are gone in time."""
+        for worker in self.alive():
+            worker.end()
+        with anyio.move_on_after(seconds, shield=True):
+            while self.alive():  # noqa: ASYNC110
+                await anyio.sleep(0.005)
+        return not self._workers

@@ -1,0 +1,136 @@
+"""What the worker can be asked. Each query returns plain data, and concerns at most one GPU."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+# With these, the GPU itself is in trouble. Any other error concerns one query only.
+_GPU_IS_UNUSABLE = frozenset(
+    {
+        pynvml.NVML_ERROR_GPU_IS_LOST,
+        pynvml.NVML_ERROR_RESET_REQUIRED,
+        pynvml.NVML_ERROR_INSUFFICIENT_POWER,
+        pynvml.NVML_ERROR_IRQ_ISSUE,
+        pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    }
+)
+_ENGINES = {"copy": "CopyEngine", "decoder": "Decoder", "encoder": "Encoder", "jpeg": "Jpeg", "ofa": "Ofa"}
+
+
+def describe(error: Any) -> str:
+    text = "an unknown error"
+    with suppress(pynvml.NVMLError):  # the library itself may have no text for it
+        text = str(error)
+    return f"{text} (NVML error {error.value})"
+
+
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _GPU_IS_UNUSABLE:
+            raise
+    except (pynvml.NVMLLibraryMismatchError, UnicodeError):
+        pass
+    return None
+
+
+def start(nvml_path: str, cuda_path: str) -> dict[str, Any]:
+    cuda_version = ctypes.c_int()
+    # NVML opens libcuda by its bare name, and finds it only if it is loaded already.
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(cuda_path).cuDriverGetVersion(ctypes.byref(cuda_version))
+    pynvml.nvmlLib = ctypes.CDLL(nvml_path)
+    pynvml.nvmlInit()
+    return {"cuda_version": cuda_version.value or _optional(pynvml.nvmlSystemGetCudaDriverVersion)}
+
+
+def count() -> int:
+    return int(pynvml.nvmlDeviceGetCount())
+
+
+def gpu(index: int) -> dict[str, Any]:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    mig_enabled = None if mig_mode is None else mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    return {
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
+        "minor": _optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        "name": _optional(pynvml.nvmlDeviceGetName, handle),
+        "bus_id": pci and pci.busId,
+        "memory_bytes": memory and memory.total,
+        "compute_capability": _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        "fabric": _optional(_fabric, handle),
+        "mig_enabled": mig_enabled,
+        "mig_devices": _mig_devices(handle) if mig_enabled else [],
+    }
+
+
+def links(index: int, peers: list[int]) -> dict[str, Any]:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    nvlinks = []
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            remote = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+            kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+            nvlinks.append(
+                {"to": remote and remote.busId, "switch": kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH}
+            )
+    return {"nvlinks": nvlinks, "ancestors": [_ancestor(handle, peer) for peer in peers]}
+
+
+def _ancestor(handle: Any, peer: int) -> int | None:
+    with suppress(pynvml.NVMLError):  # a peer's trouble is not this GPU's
+        return int(
+            pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, pynvml.nvmlDeviceGetHandleByIndex(peer))
+        )
+    return None
+
+
+def _fabric(handle: Any) -> dict[str, Any]:
+    info = pynvml.c_nvmlGpuFabricInfo_t()
+    pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
+    return {
+        "complete": info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+        and info.status == pynvml.NVML_SUCCESS,
+        "cluster": bytes(info.clusterUuid).hex(),
+        "clique": info.cliqueId,
+    }
+
+
+def _mig_devices(parent: Any) -> list[dict[str, Any]]:
+    infos = (
+        (profile, _optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, parent, profile, 1))
+        for profile in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
+    )
+    profiles_by_id = {info.id: profile for profile, info in infos if info}
+    slots = range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0)
+    return list(filter(None, (_optional(_mig_device, parent, slot, profiles_by_id) for slot in slots)))
+
+
+def _mig_device(parent: Any, index: int, profiles_by_id: dict[int, int]) -> dict[str, Any]:
+    handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+    instance_id = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+    instance = _optional(pynvml.nvmlDeviceGetGpuInstanceById, parent, instance_id)
+    info = instance and _optional(pynvml.nvmlGpuInstanceGetInfo, instance)
+    attributes = pynvml.nvmlDeviceGetAttributes(handle)
+    return {
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
+        "index": index,
+        "gpu_instance": instance_id,
+        "compute_instance": pynvml.nvmlDeviceGetComputeInstanceId(handle),
+        "profile_index": profiles_by_id.get(info.profileId) if info else None,
+        "memory_mib": attributes.memorySizeMB,
+        "multiprocessors": attributes.multiprocessorCount,
+        "gpu_slices": attributes.gpuInstanceSliceCount,
+        "compute_slices": attributes.computeInstanceSliceCount,
+        "engines": {name: getattr(attributes, f"shared{field}Count") for name, field in _ENGINES.items()},
+    }
+
+
+BY_NAME: dict[str, Callable[..., Any]] = {"start": start, "count": count, "gpu": gpu, "links": links}

@@ -1,0 +1,104 @@
+"""Reading all GPUs, and how they are connected, into the agent's own types."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import combinations
+from typing import Any
+from uuid import UUID
+
+from agent.model.devices import Gpu, Link, MigDevice, PcieRoute, mig_profile_name
+from agent.nvml.process import NvmlError
+from agent.nvml.session import Session, StartError
+
+_DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
+_ROUTES = {
+    0: PcieRoute.SAME_BOARD,
+    10: PcieRoute.ONE_SWITCH,
+    20: PcieRoute.SEVERAL_SWITCHES,
+    30: PcieRoute.HOST_BRIDGE,
+    40: PcieRoute.NUMA_NODE,
+    50: PcieRoute.SYSTEM,
+}
+# By NVML_GPU_INSTANCE_PROFILE_* index.
+_PROFILE_SUFFIXES = {
+    **dict.fromkeys((7, 8), "+me"),
+    **dict.fromkeys((10, 11, 12, 17), "+gfx"),
+    **dict.fromkeys((13, 14), "-me"),
+    **dict.fromkeys((15, 16), "+me.all"),
+}
+
+
+async def read_gpus(session: Session) -> tuple[list[Gpu], dict[int, NvmlError]]:
+    """The GPUs that answer, and by index the errors of those that do not."""
+    gpus, failures = [], {}
+    for index in range(await session.count()):
+        try:
+            answer = await session.ask_about(index, "gpu")
+            if answer["name"] not in _DISPLAY_ADAPTERS:
+                gpus.append(_gpu(index, answer))
+        except StartError:
+            raise
+        except NvmlError as error:
+            failures[index] = error
+    return gpus, failures
+
+
+async def read_links(session: Session, gpus: Sequence[Gpu]) -> dict[frozenset[str], Link]:
+    routes: dict[tuple[str, str], PcieRoute] = {}
+    nvlinks: dict[str, list[dict[str, Any]]] = {gpu.uuid: [] for gpu in gpus}
+    answered: list[Gpu] = []
+    for gpu in gpus:
+        with suppress(NvmlError):
+            answer = await session.ask_about(gpu.index, "links", [peer.index for peer in answered])
+            nvlinks[gpu.uuid] = answer["nvlinks"]
+            for peer, level in zip(answered, answer["ancestors"], strict=True):
+                routes[peer.uuid, gpu.uuid] = _ROUTES.get(level, PcieRoute.UNKNOWN)
+            answered.append(gpu)
+
+    def link(a: Gpu, b: Gpu) -> Link:
+        direct = sum(b.bus_id is not None and _bus_id(end["to"]) == b.bus_id for end in nvlinks[a.uuid])
+        switched = min(sum(end["switch"] for end in nvlinks[gpu.uuid]) for gpu in (a, b))
+        return Link(routes.get((a.uuid, b.uuid), PcieRoute.UNKNOWN), direct + switched)
+
+    return {frozenset((a.uuid, b.uuid)): link(a, b) for a, b in combinations(gpus, 2)}
+
+
+def _gpu(index: int, answer: dict[str, Any]) -> Gpu:
+    if answer["minor"] is None:
+        raise NvmlError("NVML does not tell which device node is this GPU's")
+    memory, capability = answer["memory_bytes"], answer["compute_capability"]
+    return Gpu(
+        uuid=answer["uuid"],
+        index=index,
+        minor=answer["minor"],
+        name=answer["name"] or "unknown",
+        bus_id=_bus_id(answer["bus_id"]),
+        memory_bytes=memory or None,
+        compute_capability=(capability[0], capability[1]) if capability else None,
+        clique=_clique(answer["fabric"]),
+        mig_enabled=answer["mig_enabled"],
+        mig_devices=tuple(_mig_device(device, memory) for device in answer["mig_devices"] if memory),
+    )
+
+
+def _mig_device(answer: dict[str, Any], gpu_memory_bytes: int) -> MigDevice:
+    profile = mig_profile_name(
+        gpu_slices=answer["gpu_slices"],
+        compute_slices=answer["compute_slices"],
+        memory_mib=answer["memory_mib"],
+        gpu_memory_bytes=gpu_memory_bytes,
+        suffix=_PROFILE_SUFFIXES.get(answer.pop("profile_index"), ""),
+    )
+    return MigDevice(profile=profile, engines=tuple(answer.pop("engines").items()), **answer)
+
+
+def _clique(fabric: dict[str, Any] | None) -> str | None:
+    if not (fabric and fabric["complete"] and int(fabric["cluster"], 16)):
+        return None
+    return f"{UUID(fabric['cluster'])}.{fabric['clique']}"
+
+
+def _bus_id(text: str | None) -> str | None:
+    """As sysfs spells it. NVML writes capitals, and eight digits for the domain."""
+    domain, _, rest = (text or "").lower().partition(":")
+    return f"{domain.lstrip('0'):0>4}:{rest}" if rest else None

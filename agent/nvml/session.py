@@ -1,0 +1,127 @@
+"""One driver's NVML, for as long as that driver lasts, however many workers that takes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from agent.log import Log
+from agent.model.backoff import Backoff
+from agent.nvml.process import MAX_UNREAPED, NvmlError, Worker, WorkerLostError, Workers
+
+# Without persistence mode, NVML's start wakes every GPU.
+_START_FACTOR = 3
+
+log = Log("nvml")
+
+
+class StartError(NvmlError):
+    """NVML as a whole does not start. No GPU is to blame."""
+
+
+class GpuUnresponsiveError(NvmlError):
+    """Asking about this GPU hung or crashed a worker. It is not asked again until a probe succeeds."""
+
+
+@dataclass(slots=True)
+class _Suspect:
+    reason: str
+    backoff: Backoff = field(default_factory=lambda: Backoff(2, 300))
+    next_probe: float = 0
+
+
+class Session:
+    """Calls run one after another, so a hang or a crash is always pinned on the right GPU."""
+
+    def __init__(self, workers: Workers, nvml: Path, cuda: Path, seconds: float) -> None:
+        self.cuda_version: int | None = None
+        self._workers = workers
+        self._libraries = (str(nvml), str(cuda))
+        self._seconds = seconds
+        self._worker: Worker | None = None
+        self._turn = anyio.Lock()
+        self._count: int | None = None
+        self._suspects: dict[int, _Suspect] = {}
+
+    @property
+    def lost_worker(self) -> bool:
+        return self._worker is not None and not self._worker.usable
+
+    async def count(self) -> int:
+        count: int = await self._ask("count")
+        if count != self._count:  # indices have shifted
+            self._count = count
+            self._suspects.clear()
+        return count
+
+    async def ask_about(self, index: int, query: str, *arguments: object) -> Any:
+        if index not in self._suspects:
+            try:
+                return await self._ask(query, index, *arguments)
+            except WorkerLostError as error:
+                suspect = self._suspects[index] = _Suspect(str(error))
+                suspect.next_probe = anyio.current_time() + suspect.backoff.next()
+        raise GpuUnresponsiveError(self._suspects[index].reason)
+
+    async def probe_suspects(self) -> bool:
+        """Try the suspects that are due, each in a worker of its own. True if one answered."""
+        recovered = False
+        for index, suspect in list(self._suspects.items()):
+            # The last free place is kept for the worker that serves the other GPUs.
+            if anyio.current_time() < suspect.next_probe or self._workers.stuck() >= MAX_UNREAPED - 1:
+                continue
+            if await self._answers(index):
+                self._suspects.pop(index, None)
+                recovered = True
+            suspect.next_probe = anyio.current_time() + suspect.backoff.next()
+        return recovered
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.end()
+
+    async def _answers(self, index: int) -> bool:
+        try:
+            worker = await self._start_worker()
+        except NvmlError:
+            return False
+        try:
+            await worker.ask("gpu", index, seconds=self._seconds)
+            await worker.ask("links", index, [], seconds=self._seconds)
+        except NvmlError as error:
+            return not isinstance(error, WorkerLostError)  # an error is an answer too
+        finally:
+            worker.end()
+        return True
+
+    async def _ask(self, query: str, *arguments: object) -> Any:
+        async with self._turn:
+            try:
+                return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+            except WorkerLostError as error:
+                if error.hung:
+                    raise
+            # It may have been killed from outside. Only a second crash is the query's fault.
+            return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+
+    async def _current_worker(self) -> Worker:
+        if self._worker is None or not self._worker.usable:
+            lost, self._worker = self._worker, None
+            if lost:
+                lost.end()
+                log.warning("Replacing the NVML worker", pid=lost.process.pid)
+            self._worker = await self._start_worker()
+        return self._worker
+
+    async def _start_worker(self) -> Worker:
+        worker = None
+        try:
+            worker = self._workers.spawn()
+            started = await worker.ask("start", *self._libraries, seconds=self._seconds * _START_FACTOR)
+        except NvmlError as error:
+            if worker:
+                worker.end()
+            raise StartError(str(error), error.code) from error
+        self.cuda_version = started["cuda_version"]
+        return worker
