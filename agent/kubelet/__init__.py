@@ -1,0 +1,1 @@
+"""gRPC with the kubelet and its container runtime. Only this package imports grpclib."""

@@ -1,0 +1,139 @@
+"""The device plugin API, translated to and from the agent's own types."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from grpclib.const import Status
+from grpclib.exceptions import GRPCError
+from grpclib.server import Stream
+
+from agent.kubelet.sockets import connect
+from agent.kubelet.wire import device_plugin_pb2 as wire
+from agent.kubelet.wire.device_plugin_grpc import DevicePluginBase, RegistrationStub
+from agent.log import Log
+from agent.model.injection import Grant, Mount
+
+# The kubelet dials back before it answers, and allows itself 10 s for that.
+_REGISTER_SECONDS = 15
+_OPTIONS = wire.Options(has_preferences=True)
+
+log = Log("kubelet")
+T = TypeVar("T")
+
+
+class RefusedError(Exception):
+    """The request cannot be met. The text ends up in the pod's status."""
+
+
+class Listed(NamedTuple):
+    id: str
+    healthy: bool
+    numa_node: int | None
+
+
+class Backend(Protocol):
+    def watch(self) -> AbstractContextManager[AsyncIterator[Sequence[Listed]]]:
+        """The device list, now and after each change, for as long as the kubelet listens."""
+
+    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]: ...
+
+    def allocate(self, ids: Sequence[str]) -> Grant: ...
+
+
+async def register(kubelet_socket: Path, socket_name: str, resource: str) -> None:
+    """Raises CallError. The plugin's socket must be served already."""
+    async with connect(kubelet_socket, _REGISTER_SECONDS) as channel:
+        await RegistrationStub(channel).Register(
+            wire.Introduction(version="v1beta1", socket_name=socket_name, resource=resource, options=_OPTIONS)
+        )
+
+
+class DevicePluginService(DevicePluginBase):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    async def GetDevicePluginOptions(self, stream: Stream[wire.Nothing, wire.Options]) -> None:
+        await _request(stream)
+        await stream.send_message(_OPTIONS)
+
+    async def ListAndWatch(self, stream: Stream[wire.Nothing, wire.DeviceList]) -> None:
+        await _request(stream)
+        with self._backend.watch() as lists:
+            async for devices in lists:
+                await stream.send_message(_device_list(devices))
+
+    async def GetPreferredAllocation(self, stream: Stream[wire.Questions, wire.Preferences]) -> None:
+        reply = wire.Preferences()
+        for question in (await _request(stream)).containers:
+            try:
+                ids = self._backend.prefer(question.available[:], question.required[:], question.size)
+            except Exception:
+                # An error here would fail the pod, while with no advice the kubelet just picks by itself.
+                log.exception("Could not work out a preferred allocation")
+                ids = ()
+            reply.containers.add(ids=ids)
+        await stream.send_message(reply)
+
+    async def Allocate(self, stream: Stream[wire.Requests, wire.Grants]) -> None:
+        reply = wire.Grants()
+        for request in (await _request(stream)).containers:
+            with _explained():
+                _encode(self._backend.allocate(request.ids[:]), reply.containers.add())
+        await stream.send_message(reply)
+
+    async def PreStartContainer(self, stream: Stream[wire.DeviceIds, wire.Nothing]) -> None:
+        await _request(stream)
+        await stream.send_message(wire.Nothing())
+
+
+async def _request(stream: Stream[T, Any]) -> T:
+    request = await stream.recv_message()
+    if request is None:
+        raise GRPCError(Status.INVALID_ARGUMENT, "the call carried no request")
+    return request
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        log.warning("Refused an allocation", reason=error)
+        raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+    except Exception as error:
+        log.exception("Could not allocate")
+        raise GRPCError(Status.INTERNAL, f"gpu-node-agent failed: {error!r}") from None
+
+
+def _device_list(devices: Sequence[Listed]) -> wire.DeviceList:
+    message = wire.DeviceList()
+    for device in devices:
+        entry = message.devices.add(id=device.id, health="Healthy" if device.healthy else "Unhealthy")
+        if device.numa_node is not None:
+            entry.topology.nodes.add(id=device.numa_node)
+    return message
+
+
+def _encode(grant: Grant, message: wire.Grant) -> None:
+    message.CopyFrom(_encoded_once(grant.driver_mounts))
+    _add_mounts(grant.mounts, message)
+    message.env.update(grant.env)
+    message.annotations.update(grant.annotations)
+    for node in grant.nodes:
+        message.nodes.add(container_path=node.path, host_path=node.host_path, permissions="rw")
+    for name in grant.cdi_devices:
+        message.cdi_devices.add(name=name)
+
+
+@lru_cache(maxsize=2)
+def _encoded_once(mounts: tuple[Mount, ...]) -> wire.Grant:
+    return _add_mounts(mounts, wire.Grant())
+
+
+def _add_mounts(mounts: Sequence[Mount], message: wire.Grant) -> wire.Grant:
+    for mount in mounts:
+        message.mounts.add(container_path=mount.target, host_path=mount.source, read_only=not mount.writable)
+    return message

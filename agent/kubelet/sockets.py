@@ -1,0 +1,113 @@
+"""gRPC over Unix sockets, with the rough edges of grpclib taken off."""
+
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+import anyio
+from grpclib.client import Channel
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from grpclib.protocol import H2Protocol
+from grpclib.server import Server
+
+if TYPE_CHECKING:
+    from grpclib._typing import IServable
+
+_MAX_ADDRESS_BYTES = 107
+
+
+class CallError(Exception):
+    """The peer is not there, does not answer, or refused. The text says which."""
+
+
+@contextmanager
+def _address(path: Path) -> Iterator[str]:
+    """A socket's address is short, and the host's mount point makes every path longer."""
+    if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
+        yield str(path)
+        return
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
+
+
+@asynccontextmanager
+async def connect(path: Path, seconds: float | None) -> AsyncIterator[Channel]:
+    try:
+        with _address(path) as address, anyio.fail_after(seconds):
+            async with Channel(path=address) as channel:
+                yield channel
+    except TimeoutError:
+        raise CallError(f"no answer within {seconds} s") from None
+    except GRPCError as error:
+        raise CallError(f"{error.status.name}: {error.message}") from error
+    except OSError as error:
+        raise CallError(error.strerror or str(error)) from error
+    except (StreamTerminatedError, ProtocolError) as error:
+        raise CallError(str(error)) from error
+
+
+class _Server(Server):
+    """grpclib's `close` leaves connections open, and the kubelet never hangs up by itself."""
+
+    def __init__(self, service: "IServable") -> None:
+        super().__init__([service])
+        self._connections: WeakSet[H2Protocol] = WeakSet()
+
+    def _protocol_factory(self) -> H2Protocol:
+        protocol = super()._protocol_factory()
+        self._connections.add(protocol)
+        return protocol
+
+    def close(self) -> None:
+        super().close()
+        for protocol in self._connections:
+            if hasattr(protocol, "connection"):
+                protocol.connection.close()
+
+
+class Listening:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._identity = socket_identity(path)
+
+    @property
+    def reachable(self) -> bool:
+        """False once the socket's file has been deleted or replaced."""
+        return self._identity is not None and socket_identity(self._path) == self._identity
+
+
+def socket_identity(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        found = path.stat()
+        return found.st_ino, found.st_mtime_ns  # inode numbers are reused at once
+    return None
+
+
+@asynccontextmanager
+async def serve(path: Path, service: "IServable") -> AsyncIterator[Listening]:
+    """Raises OSError if the socket cannot be made. Only its owner can open it."""
+    with _address(path) as address, socket.socket(socket.AF_UNIX) as listener:
+        with suppress(FileNotFoundError):
+            os.unlink(address)
+        os.fchmod(listener.fileno(), 0o600)
+        listener.bind(address)
+        listening = Listening(path)
+        server = _Server(service)
+        try:
+            await server.start(sock=listener)
+            try:
+                yield listening
+            finally:
+                server.close()
+                with anyio.move_on_after(1, shield=True):
+                    await server.wait_closed()
+        finally:
+            if listening.reachable:
+                os.unlink(address)

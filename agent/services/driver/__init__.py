@@ -1,0 +1,1 @@
+"""Finding the driver, readying the node for it, and keeping the inventory true."""

@@ -1,0 +1,63 @@
+"""Where platforms keep the driver. All but the roots are relative to a root, and may hold wildcards."""
+
+import platform
+
+from agent.model.paths import HOST_TOP, HostPath
+
+TRIPLET = f"{platform.machine()}-linux-gnu"
+
+CONTAINER_ROOT = HostPath("/run/nvidia/driver")
+GKE_ROOT = HostPath("/home/kubernetes/bin/nvidia")
+ROOTS = (CONTAINER_ROOT, HOST_TOP, GKE_ROOT, HostPath("/usr/local/nvidia"))
+
+# The GPU Operator's. A crash leaves them behind, so they are hints and prove nothing.
+OPERATOR_DRIVER_READY = "/run/nvidia/validations/driver-ready"
+OPERATOR_CONTAINER_READY = "/run/nvidia/validations/.driver-ctr-ready"
+OPERATOR_CONTAINER_PID = "/run/nvidia/nvidia-driver.pid"
+
+UNSUPPORTED_MARKS = {"/dev/dxg": "WSL2", "/etc/nv_tegra_release": "Jetson"}
+
+_BOTTLEROCKET = f"{platform.machine()}-bottlerocket-linux-gnu/sys-root/usr"
+
+LIBRARY_DIRS = (
+    f"usr/lib/{TRIPLET}",  # Ubuntu
+    f"usr/lib/{TRIPLET}/nvidia/*",  # Debian: current, tesla-470, ...
+    f"lib/{TRIPLET}",
+    "usr/lib64",  # RHEL, SUSE, Amazon Linux, OpenShift
+    "lib64",  # GKE
+    "usr/lib",  # Arch
+    "lib",
+    "usr/local/lib",  # Talos 1.13 and later
+    "usr/local/glibc/lib",  # earlier Talos
+    "usr/local/glibc/usr/lib",
+    f"{_BOTTLEROCKET}/lib",
+    f"{_BOTTLEROCKET}/lib/nvidia/tesla",
+    "opt/nvidia/current/usr/lib64",  # Flatcar
+    "run/opengl-driver/lib",  # NixOS
+)
+
+PROGRAM_DIRS = (
+    "usr/bin",
+    "usr/sbin",
+    "bin",
+    "sbin",
+    "usr/lib/nvidia/current",
+    "usr/local/bin",
+    "opt/bin",
+    f"{_BOTTLEROCKET}/bin",
+    f"{_BOTTLEROCKET}/libexec/nvidia/tesla/bin",
+    "run/current-system/sw/bin",
+)
+
+FIRMWARE_DIRS = (
+    "lib/firmware/updates/{kernel}",
+    "lib/firmware/updates",
+    "lib/firmware/{kernel}",
+    "lib/firmware",
+    "usr/lib/firmware",
+    "firmware",
+    f"{_BOTTLEROCKET}/lib/firmware",
+    "run/current-system/firmware",
+)
+
+DATA_DIRS = ("etc", "usr/local/share", "usr/share", "", f"{_BOTTLEROCKET}/share", "run/opengl-driver/share")

@@ -1,0 +1,138 @@
+"""Which device nodes a driver should have, and which it has."""
+
+import stat
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from agent.host import kernel as proc
+from agent.host import pci
+from agent.host.kernel import Kernel
+from agent.host.tree import Host
+from agent.model import devices, problems
+from agent.model.devices import CONTROL_NODE, UVM_NODE, DeviceNode, Gpu
+from agent.model.driver import Driver
+from agent.model.findings import Finding
+from agent.model.paths import HOST_TOP, ContainerPath, HostPath, under
+
+Numbers = Mapping[ContainerPath, tuple[int, int]]
+
+_DRIVER_NODES = ("dev/nvidia*", "dev/nvidia-caps/*", "dev/nvidia-caps-imex-channels/*", "dev/gdrdrv")
+_OTHER_NODES = ("dev/dri/*", "dev/infiniband/*")
+
+
+@dataclass(frozen=True, slots=True)
+class Nodes:
+    usable: Mapping[ContainerPath, DeviceNode]
+    by_device: Mapping[str, tuple[ContainerPath, ...]]
+    findings: tuple[Finding, ...]
+
+
+def find_dev_root(host: Host, driver: Driver, configured: HostPath | None) -> HostPath:
+    for root in filter(None, (configured, driver.root, HOST_TOP)):
+        if _node(host, root, CONTROL_NODE):
+            return root
+    # None has it yet. A driver container makes its nodes in its own tree.
+    return driver.top if host.resolve(under(driver.top, "dev")) else HOST_TOP
+
+
+def expected_numbers(host: Host, kernel: Kernel, gpus: Iterable[Gpu]) -> Numbers:
+    """The nodes that should exist, as far as the kernel tells their numbers."""
+    numbers: dict[ContainerPath, tuple[int, int]] = {}
+    if major := kernel.gpu_major:
+        numbers[CONTROL_NODE] = (major, 255)
+        if kernel.modeset_loaded:
+            numbers[devices.MODESET_NODE] = (major, 254)
+        for minor in sorted({*kernel.gpu_minors, *(gpu.minor for gpu in gpus)}):
+            numbers[devices.gpu_node(minor)] = (major, minor)
+    if major := kernel.majors.get("nvidia-uvm"):
+        numbers[UVM_NODE] = (major, 0)
+        numbers[devices.UVM_TOOLS_NODE] = (major, 1)
+    names = {
+        *proc.mig_instances(host),
+        *(name for gpu in gpus for pair in _caps(gpu).values() for name in pair),
+    }
+    if names and (major := kernel.majors.get("nvidia-caps")):
+        for name, minor in proc.mig_capabilities(host).items():
+            if name in names or name in ("config", "monitor"):
+                numbers[devices.capability_node(minor)] = (major, minor)
+    return numbers
+
+
+def present_nodes(host: Host, dev_root: HostPath) -> dict[ContainerPath, DeviceNode]:
+    nodes: dict[ContainerPath, DeviceNode] = {}
+    # The kernel itself makes the DRM and InfiniBand nodes, and so keeps only the host's up to date.
+    for root, patterns in ((HOST_TOP, _DRIVER_NODES + _OTHER_NODES), (dev_root, _DRIVER_NODES)):
+        nodes |= _matching(host, root, patterns)
+    return _matching(host, dev_root, _OTHER_NODES) | nodes
+
+
+def check_nodes(host: Host, kernel: Kernel, dev_root: HostPath, gpus: tuple[Gpu, ...]) -> Nodes:
+    expected = expected_numbers(host, kernel, gpus)
+    present = present_nodes(host, dev_root)
+    usable = {path: node for path, node in present.items() if not is_outdated(node, expected)}
+
+    def lacking(paths: Iterable[ContainerPath], device: str | None = None) -> list[Finding]:
+        return [
+            problems.DEVICE_NODE_MISSING.found(
+                f"{under(dev_root, path)} {'has outdated numbers' if path in present else 'does not exist'}.",
+                device=device,
+            )
+            for path in paths
+            if path not in usable
+        ]
+
+    findings = lacking([CONTROL_NODE])
+    # Without /proc/devices nothing is known about the module, and the GPUs are served.
+    if UVM_NODE not in usable and kernel.gpu_major:
+        what = (
+            f"{under(dev_root, UVM_NODE)} is missing" if UVM_NODE in expected else "nvidia-uvm is not loaded"
+        )
+        findings.append(problems.UVM_MISSING.found(f"CUDA cannot start: {what}."))
+
+    by_device = {}
+    minors = proc.mig_capabilities(host) if any(gpu.mig_devices for gpu in gpus) else {}
+    for gpu in gpus:
+        own = devices.gpu_node(gpu.minor)
+        drm = [ContainerPath(f"/dev/dri/{name}") for name in pci.drm_names(host, gpu.bus_id or "none")]
+        by_device[gpu.uuid] = (own, *(path for path in drm if path in usable))
+        findings += lacking([own], gpu.uuid)
+        for uuid, names in _caps(gpu).items():
+            caps = [devices.capability_node(minors[name]) for name in names if name in minors]
+            by_device[uuid] = (own, *caps)
+            findings += lacking(caps, uuid)
+            if len(caps) < len(names):
+                message = f"/proc/driver/nvidia-caps/mig-minors does not list {names[-1]}."
+                findings.append(problems.DEVICE_NODE_MISSING.found(message, device=uuid))
+    return Nodes(usable, by_device, tuple(findings))
+
+
+def is_outdated(node: DeviceNode, expected: Numbers) -> bool:
+    """Majors other than the GPUs' are handed out anew each time that a module loads."""
+    return node.numbers is not None and node.numbers != expected.get(node.path, node.numbers)
+
+
+def _caps(gpu: Gpu) -> dict[str, tuple[str, str]]:
+    return {
+        device.uuid: (
+            f"gpu{gpu.minor}/gi{device.gpu_instance}/access",
+            f"gpu{gpu.minor}/gi{device.gpu_instance}/ci{device.compute_instance}/access",
+        )
+        for device in gpu.mig_devices
+    }
+
+
+def _matching(host: Host, root: HostPath, patterns: Iterable[str]) -> dict[ContainerPath, DeviceNode]:
+    found = (path for pattern in patterns for path in host.glob(under(root, pattern)))
+    nodes = (_node(host, root, ContainerPath(path.removeprefix(root.rstrip("/")))) for path in found)
+    return {node.path: node for node in nodes if node}
+
+
+def _node(host: Host, root: HostPath, path: ContainerPath) -> DeviceNode | None:
+    resolved = host.resolve(under(root, path))
+    entry = host.entry(resolved) if resolved else None
+    if resolved is None or entry is None:
+        return None
+    if entry.is_character_device:
+        return DeviceNode(path, resolved, entry.numbers, stat.S_IMODE(entry.mode))
+    # A tree that was made or copied without root cannot hold device nodes, and has files in their place.
+    return DeviceNode(path, resolved, None) if entry.is_file and not host.is_live else None

@@ -1,0 +1,189 @@
+"""One look at the node, from files to GPUs, that ends in a snapshot. The agent and `doctor` share it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from agent.host import pci
+from agent.host.blocking import off_loop
+from agent.host.tree import Host
+from agent.model import problems
+from agent.model.devices import Gpu, Link
+from agent.model.driver import Driver, Flaw, Rejection
+from agent.model.findings import Finding
+from agent.model.inventory import DriverState, Snapshot
+from agent.model.paths import HostPath
+from agent.nvml.process import DRIVER_NOT_LOADED, VERSION_MISMATCH, NvmlError, Workers
+from agent.nvml.scan import read_gpus, read_links
+from agent.nvml.session import GpuUnresponsiveError, Session
+from agent.services.driver.evidence import Evidence, explain_absence, gather
+from agent.services.driver.nodes import check_nodes, find_dev_root
+from agent.services.driver.prepare import prepare_host, prepare_pod
+from agent.settings.core import DriverSettings
+
+
+class _NoGpuListedError(NvmlError):
+    pass
+
+
+class Surveyor:
+    def __init__(self, host: Host) -> None:
+        self.workers = Workers()
+        self.session: Session | None = None
+        self._host = host
+        self._evidence: Evidence | None = None
+        self._node_trail = host.traced()
+        self._loaded: object = None
+        self._linked: object = None
+        self._last = Snapshot()
+
+    def outdated(self) -> bool:
+        """Whether anything has changed on the host that the last survey relied on. This blocks."""
+        return self._evidence is None or self._evidence.host.changed() or self._node_trail.changed()
+
+    async def survey(self, settings: DriverSettings) -> Snapshot:
+        evidence = self._evidence = await off_loop(self._fresh_evidence, settings.root)
+        self._node_trail = self._host.traced()
+        rejected = list(evidence.rejected)
+        # The driver in use is tried first, so that a broken rival never costs it its worker.
+        in_use = self._last.driver.nvml if self._last.driver else None
+        candidates = sorted(evidence.candidates, key=lambda driver: driver.nvml != in_use)
+        while candidates:
+            driver = candidates.pop(0)
+            try:
+                snapshot = await self._with_driver(driver, evidence, settings)
+            except NvmlError as error:
+                self.drop_session()
+                rejected.append(_rejection(driver, error))
+                continue
+            reason = f"would do, but {driver.nvml} is in use"
+            rejected += [Rejection(other.nvml, Flaw.NOT_NEEDED, reason) for other in candidates]
+            findings = (*snapshot.findings, *self._root_unused(driver, settings.root))
+            self._last = replace(snapshot, rejected=tuple(rejected), findings=findings)
+            return self._last
+
+        self.drop_session()
+        cause = explain_absence(evidence, rejected)
+        self._last = Snapshot(
+            DriverState.NO_GPU if cause.code == problems.NO_GPU.code else DriverState.WAITING,
+            rejected=tuple(rejected),
+            cards=evidence.cards or (),
+            gpus=self._last.gpus,
+            findings=(cause,),
+        )
+        return self._last
+
+    def drop_session(self) -> None:
+        if self.session:
+            self.session.close()
+        self.session = self._loaded = self._linked = None
+
+    async def close(self, seconds: float = 2) -> bool:
+        """Let go of the driver. True once no worker is left."""
+        self.drop_session()
+        return await self.workers.end_all(seconds)
+
+    def _fresh_evidence(self, root: HostPath | None) -> Evidence:
+        evidence = self._evidence
+        if evidence and evidence.configured_root == root and not evidence.host.changed():
+            return evidence
+        return gather(self._host, root)
+
+    async def _with_driver(self, driver: Driver, evidence: Evidence, settings: DriverSettings) -> Snapshot:
+        def prepare(gpus: tuple[Gpu, ...]) -> tuple[HostPath, list[Finding]]:
+            dev_root = find_dev_root(self._node_trail, driver, settings.dev_root)
+            arguments = (self._host, evidence.current_kernel(), driver, dev_root, gpus)
+            findings = prepare_host(*arguments) if settings.prepare_node else []
+            prepare_pod(*arguments)
+            return dev_root, findings
+
+        dev_root, findings = await off_loop(prepare, self._last.gpus)
+        session = self._session_for(driver, evidence, settings.timeout)
+        answering, failures = await read_gpus(session)
+        if not (answering or failures or self._last.gpus):
+            raise _NoGpuListedError("NVML lists no GPU")
+        links = await self._links(session, answering)
+        gpus, faults = self._with_failed(answering, failures)
+
+        def finish() -> Snapshot:
+            located = tuple(
+                replace(gpu, numa_node=pci.numa_node(self._host, gpu.bus_id or "none")) for gpu in gpus
+            )
+            failed = findings if located == self._last.gpus else prepare(located)[1]
+            self._node_trail = self._host.traced()
+            nodes = check_nodes(self._node_trail, evidence.current_kernel(), dev_root, located)
+            unclaimed = _not_taken(evidence, located) if not failures else ()
+            return Snapshot(
+                DriverState.READY,
+                driver,
+                session.cuda_version,
+                cards=evidence.cards or (),
+                gpus=located,
+                links=links,
+                dev_root=dev_root,
+                nodes=nodes.usable,
+                device_paths=nodes.by_device,
+                findings=(*faults, *nodes.findings, *failed, *unclaimed),
+            )
+
+        return await off_loop(finish)
+
+    def _session_for(self, driver: Driver, evidence: Evidence, seconds: float) -> Session:
+        loaded = (driver.nvml, driver.identity, evidence.kernel.version, evidence.kernel.gpu_minors, seconds)
+        if self.session is None or loaded != self._loaded:
+            self.drop_session()
+            self.session = Session(
+                self.workers, self._host.local(driver.nvml), self._host.local(driver.cuda), seconds
+            )
+            self._loaded = loaded
+        return self.session
+
+    async def _links(self, session: Session, gpus: list[Gpu]) -> Mapping[frozenset[str], Link]:
+        """Read again only when the GPUs change: it takes hundreds of calls."""
+        if gpus == self._linked:
+            return self._last.links
+        links = await read_links(session, gpus)
+        self._linked = gpus
+        return links
+
+    def _with_failed(
+        self, answering: list[Gpu], failures: Mapping[int, NvmlError]
+    ) -> tuple[list[Gpu], list[Finding]]:
+        """A GPU that stops answering keeps its place in the inventory, and gets a finding."""
+        uuids, minors = {gpu.uuid for gpu in answering}, {gpu.minor for gpu in answering}
+        gone = [gpu for gpu in self._last.gpus if gpu.uuid not in uuids and gpu.minor not in minors]
+        findings = []
+        for gpu in gone:
+            error = failures.get(gpu.index)
+            problem = (
+                problems.GPU_UNRESPONSIVE if isinstance(error, GpuUnresponsiveError) else problems.GPU_FAILED
+            )
+            message = f"GPU {gpu.index} ({gpu.bus_id}): {error or 'NVML no longer lists it'}."
+            findings.append(problem.found(message, device=gpu.uuid))
+        for index in sorted(failures.keys() - {gpu.index for gpu in gone}):
+            findings.append(problems.GPU_UNIDENTIFIED.found(f"GPU {index}: {failures[index]}."))
+        return sorted((*answering, *gone), key=lambda gpu: gpu.index), findings
+
+    def _root_unused(self, driver: Driver, configured: HostPath | None) -> Iterator[Finding]:
+        if configured and self._host.resolve(configured) != driver.root:
+            message = (
+                f"The configured driver root is {configured}, but the driver in use is in {driver.root}."
+            )
+            yield problems.CONFIGURED_ROOT_UNUSED.found(message)
+
+
+def _rejection(driver: Driver, error: NvmlError) -> Rejection:
+    if isinstance(error, _NoGpuListedError):
+        return Rejection(driver.nvml, Flaw.NO_GPUS, "works, but lists no GPU")
+    if error.code == DRIVER_NOT_LOADED:
+        return Rejection(driver.nvml, Flaw.NOT_LOADED, f"cannot reach the kernel module: {error}")
+    if error.code == VERSION_MISMATCH:
+        return Rejection(driver.nvml, Flaw.WRONG_VERSION, f"does not match the loaded module: {error}")
+    return Rejection(driver.nvml, Flaw.NVML_FAILED, f"does not work: {error}")
+
+
+def _not_taken(evidence: Evidence, gpus: tuple[Gpu, ...]) -> Iterator[Finding]:
+    listed = {gpu.bus_id for gpu in gpus}
+    for card in evidence.cards or ():
+        if card.bus_id not in listed and card.kernel_driver != "nvidia" and None not in listed:
+            owner = f"is bound to {card.kernel_driver}" if card.kernel_driver else "has no kernel driver"
+            yield problems.GPU_NOT_TAKEN.found(f"The GPU at {card.bus_id} {owner}, and is not served.")

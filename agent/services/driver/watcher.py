@@ -1,0 +1,93 @@
+"""Keeps the inventory true while drivers come, go and change."""
+
+import anyio
+
+from agent.errors import FatalError
+from agent.host.blocking import off_loop
+from agent.host.tree import Host
+from agent.log import Log
+from agent.model.backoff import Backoff
+from agent.model.driver import Flaw
+from agent.model.inventory import DriverState, Snapshot
+from agent.services.driver.survey import Surveyor
+from agent.settings.core import DriverSettings
+from agent.state.shared import State
+
+_POLL_SECONDS = 0.5
+_WAITING_POLL_SECONDS = 0.2
+_RESCAN_SECONDS = 5
+
+log = Log("driver")
+
+
+class DriverWatcher:
+    def __init__(self, state: State, host: Host) -> None:
+        self._state = state
+        self._surveyor = Surveyor(host)
+        self._recovered = False
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._probe_suspects)
+                await self._follow()
+        finally:
+            await self._surveyor.close()
+
+    async def _follow(self) -> None:
+        # NVML can begin to work with no file to show for it, so a failure is also retried on a timer.
+        retry = Backoff(0.5, 30)
+        while True:
+            settings = self._state.settings.current.driver
+            snapshot = await self._surveyor.survey(settings)
+            self._publish(snapshot, settings)
+            if snapshot.state is DriverState.READY:
+                retry.reset()
+            patience = {DriverState.READY: _RESCAN_SECONDS, DriverState.NO_GPU: None}
+            with anyio.move_on_after(
+                patience[snapshot.state] if snapshot.state in patience else retry.next()
+            ):
+                await self._until_outdated(snapshot, settings)
+                retry.reset()
+
+    async def _until_outdated(self, snapshot: Snapshot, settings: DriverSettings) -> None:
+        self._recovered = False
+        while True:
+            await anyio.sleep(
+                _WAITING_POLL_SECONDS if snapshot.state is DriverState.WAITING else _POLL_SECONDS
+            )
+            session = self._surveyor.session
+            if self._recovered or (session and session.lost_worker):
+                return
+            if self._state.settings.current.driver != settings or await off_loop(self._surveyor.outdated):
+                return
+
+    async def _probe_suspects(self) -> None:
+        while True:
+            await anyio.sleep(1)
+            if self._surveyor.session and await self._surveyor.session.probe_suspects():
+                self._recovered = True
+
+    def _publish(self, snapshot: Snapshot, settings: DriverSettings) -> None:
+        if settings.fail_on_init_error and snapshot.driver is None:
+            cause = snapshot.findings[0]
+            raise FatalError(f"{cause.code}: {cause.message} Exiting, because FAIL_ON_INIT_ERROR is true.")
+        _log_transition(self._state.inventory.current, snapshot)
+        self._state.findings.report("driver", snapshot.findings)
+        self._state.inventory.set(snapshot)
+
+
+def _log_transition(before: Snapshot, now: Snapshot) -> None:
+    was, driver = before.driver, now.driver
+    if driver and (was is None or (was.nvml, before.dev_root) != (driver.nvml, now.dev_root)):
+        log.info(
+            "Found the driver",
+            version=driver.version,
+            root=driver.root,
+            dev_root=now.dev_root,
+            library=driver.nvml,
+            gpus=len(now.gpus),
+        )
+        for rejection in now.rejected:
+            write = log.debug if rejection.flaw in (Flaw.ABSENT, Flaw.EMPTY) else log.info
+            write("Passed over a candidate", path=rejection.path, reason=rejection.reason)

@@ -1,0 +1,1 @@
+"""Getting a GPU and its driver into a container, with no toolkit and no hooks."""

@@ -1,0 +1,94 @@
+"""Keeps the CDI spec and the mount sources on disk in step with the inventory."""
+
+from agent.host.blocking import off_loop
+from agent.host.tree import Host
+from agent.host.writer import HostWriter
+from agent.log import Log
+from agent.model import problems
+from agent.model.driver import Driver
+from agent.model.findings import Finding
+from agent.model.injection import CDI_STRATEGIES, Delivery, Plan, Strategy
+from agent.model.inventory import Snapshot
+from agent.model.paths import HostPath, under
+from agent.model.runtime import DEFAULT_CDI_DIRS, Runtime
+from agent.services.injection import cdi, links
+from agent.services.injection.plan import EMPTY_DIRECTORY, GDS_FILES, make_plan
+from agent.services.injection.strategy import cdi_directory, choose_strategies
+from agent.settings.core import InjectionSettings, Settings
+from agent.state.shared import State
+
+# Someone may tidy the files away, and a full disk may empty.
+_RECHECK_SECONDS = 10
+
+log = Log("injection")
+
+
+async def keep_deliverable(state: State, host: Host) -> None:
+    with state.bus.subscribe(Snapshot, Runtime, Settings) as changes:
+        while True:
+            await changes.wait(_RECHECK_SECONDS)
+            snapshot, runtime = state.inventory.current, state.runtime.current
+            # Without a driver the files stay as they are. They then lead nowhere, which fails cleanly.
+            if snapshot.driver is None or runtime is None:
+                continue
+            settings = state.settings.current.injection
+            delivery, findings = await off_loop(_deliver, host, snapshot, snapshot.driver, runtime, settings)
+            if delivery.strategies != state.delivery.current.strategies:
+                strategies = ",".join(sorted(delivery.strategies))
+                log.info(
+                    "Chose how to inject",
+                    strategies=strategies,
+                    runtime=runtime.name,
+                    version=runtime.version,
+                )
+            state.findings.report("injection", findings)
+            state.delivery.set(delivery)
+
+
+def decide(
+    host: Host, snapshot: Snapshot, driver: Driver, runtime: Runtime, settings: InjectionSettings
+) -> tuple[Plan, frozenset[Strategy], list[Finding]]:
+    """What would be delivered, and how. This writes nothing."""
+    gds_files = {path: resolved for path in GDS_FILES if (resolved := host.resolve(path))}
+    plan, findings = make_plan(snapshot, driver, settings, gds_files)
+    strategies, objections = choose_strategies(settings, runtime)
+    findings += objections
+    if settings.hook and not host.resolve(settings.hook):
+        findings.append(problems.HOOK_MISSING.found(f"The hook {settings.hook} does not exist on the host."))
+    return plan, strategies, findings
+
+
+def _deliver(
+    host: Host, snapshot: Snapshot, driver: Driver, runtime: Runtime, settings: InjectionSettings
+) -> tuple[Delivery, list[Finding]]:
+    plan, strategies, findings = decide(host, snapshot, driver, runtime, settings)
+    linked_mounts, targets = links.by_way_of_links(plan.mounts, driver.version)
+
+    # What was once handed out is kept current too: the containers of older pods restart with it.
+    try:
+        if settings.mask_cuda_compat:
+            HostWriter(host).directory(EMPTY_DIRECTORY)
+        if Strategy.PLAIN in strategies or host.resolve(links.DIRECTORY):
+            links.retarget(host, targets)
+        directory = cdi_directory(settings, runtime)
+        others = [other for other in (*DEFAULT_CDI_DIRS, *runtime.cdi_dirs) if _has_spec(host, other)]
+        if strategies & CDI_STRATEGIES or others:
+            _write_spec(host, cdi.render_spec(plan), directory, others)
+    except OSError as error:
+        findings.append(
+            problems.INJECTION_NOT_WRITTEN.found(f"Cannot write {error.filename}: {error.strerror}.")
+        )
+    return Delivery(plan, strategies, linked_mounts), findings
+
+
+def _has_spec(host: Host, directory: HostPath) -> bool:
+    return host.resolve(under(directory, cdi.FILE_NAME)) is not None
+
+
+def _write_spec(host: Host, spec: bytes | None, directory: HostPath, others: list[HostPath]) -> None:
+    writer = HostWriter(host)
+    if spec:
+        writer.write(under(directory, cdi.FILE_NAME), spec)
+    for other in others:
+        if not spec or host.resolve(other) != host.resolve(directory):
+            writer.remove(under(other, cdi.FILE_NAME))

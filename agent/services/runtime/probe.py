@@ -1,0 +1,88 @@
+"""Finding the container runtime, asking it, and asking again when it restarts."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+import anyio
+
+from agent.host.blocking import off_loop
+from agent.host.tree import Host
+from agent.kubelet.cri import Answer, describe_runtime
+from agent.kubelet.sockets import CallError
+from agent.model.backoff import Backoff
+from agent.model.paths import HostPath
+from agent.model.runtime import Runtime
+from agent.services.runtime import config
+from agent.services.runtime.config import dig
+from agent.state.shared import State
+
+SOCKETS = (
+    "/run/k3s/containerd/containerd.sock",
+    "/run/k0s/containerd.sock",
+    "/var/snap/microk8s/common/run/containerd.sock",
+    "/run/containerd/containerd.sock",
+    "/run/crio/crio.sock",
+    "/run/cri-dockerd.sock",
+)
+# The first releases that read CDI specs of our version.
+_CDI_SINCE = {"containerd": (1, 7), "cri-o": (1, 25)}
+_POLL_SECONDS = 1
+
+
+async def follow_runtime(state: State, host: Host) -> None:
+    retry = Backoff(0.5, 60)
+    answered = False
+    while True:
+        traced = host.traced()
+        runtime = await identify_runtime(traced)
+        # While a runtime restarts, its last word holds.
+        if runtime.version or not answered:
+            state.runtime.set(runtime)
+        answered = answered or runtime.version is not None
+        with anyio.move_on_after(None if runtime.version else retry.next()):
+            while not await off_loop(traced.changed):  # noqa: ASYNC110
+                await anyio.sleep(_POLL_SECONDS)
+            retry.reset()
+            await anyio.sleep(0.1)  # a new socket is not served at once
+
+
+async def identify_runtime(host: Host) -> Runtime:
+    """Only a runtime that answered has a version."""
+    found = []
+    for socket in dict.fromkeys(filter(None, map(host.resolve, SOCKETS))):
+        with suppress(CallError):  # Docker's containerd, for one, does not speak CRI
+            found.append(_from_answer(host, socket, await describe_runtime(host.local(socket))))
+    if not found:
+        return config.with_toolkit(host, config.containerd_from_files(host) or Runtime())
+    # With several, which one the kubelet uses is unknown, so only what they agree on counts.
+    first = config.with_toolkit(host, found[0])
+    if any((other.accepts_cdi, other.cdi_dirs) != (first.accepts_cdi, first.cdi_dirs) for other in found):
+        first = replace(first, accepts_cdi=None)
+    if any(other.nvidia_is_default != first.nvidia_is_default for other in found):
+        first = replace(first, default_handler=None)
+    return first
+
+
+def _from_answer(host: Host, socket: HostPath, answer: Answer) -> Runtime:
+    runtime = Runtime(answer.name, answer.version or "unknown", socket)
+    release = re.match(r"v?(\d+)\.(\d+)", answer.version)
+    if answer.name not in _CDI_SINCE or release is None:
+        return runtime
+    numbers = (int(release[1]), int(release[2]))
+    new_enough = numbers >= _CDI_SINCE[answer.name]
+    if answer.name == "cri-o":  # it has no switch
+        return config.with_crio_files(host, replace(runtime, accepts_cdi=new_enough))
+    if not answer.config:
+        return runtime
+
+    enabled = answer.config.get("enableCDI")
+    handler = dig(
+        answer.config, "containerd", "runtimes", dig(answer.config, "containerd", "defaultRuntimeName")
+    )
+    return replace(
+        runtime,
+        accepts_cdi=new_enough and (numbers >= (2, 0) if enabled is None else enabled is True),
+        cdi_dirs=config.cdi_dirs(answer.config.get("cdiSpecDirs")),
+        default_handler=str(dig(handler, "options", "BinaryName") or "runc") if handler else None,
+    )

@@ -1,0 +1,1 @@
+"""What the plugins share: immutable snapshots, and the bus that announces new ones."""

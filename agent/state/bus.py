@@ -1,0 +1,89 @@
+"""The bus wakes, state decides.
+
+Publishing never blocks, and events of one type merge. A subscriber that wakes reads the current state
+and converges on it, so it loses nothing by missing an event.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, Self, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+class Subscription:
+    """`async for events in subscription` runs once at the start, and again after each event."""
+
+    def __init__(self, kinds: tuple[type, ...] = ()) -> None:
+        self.kinds = kinds
+        self._pending: dict[type, object] = {}
+        self._woken = asyncio.Event()
+        self._woken.set()
+
+    def deliver(self, event: object) -> None:
+        self._pending[type(event)] = event
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def wait(self, seconds: float | None = None) -> list[object]:
+        """The latest event of each type since the last call. Returns after `seconds` in any case."""
+        await anyio.lowlevel.checkpoint()
+        with anyio.move_on_after(seconds):
+            await self._woken.wait()
+        self._woken.clear()
+        events, self._pending = self._pending, {}
+        return list(events.values())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[object]:
+        return await self.wait()
+
+
+class Bus:
+    def __init__(self) -> None:
+        self._subscriptions: list[Subscription] = []
+
+    def publish(self, event: object) -> None:
+        for subscription in self._subscriptions:
+            if isinstance(event, subscription.kinds):
+                subscription.deliver(event)
+
+    @contextmanager
+    def subscribe(self, *kinds: type) -> Iterator[Subscription]:
+        subscription = Subscription(kinds)
+        self._subscriptions.append(subscription)
+        try:
+            yield subscription
+        finally:
+            self._subscriptions.remove(subscription)
+
+
+class Cell(Generic[T]):
+    """An immutable value that is replaced now and then. Each new value is the event that announces it."""
+
+    def __init__(self, bus: Bus, value: T) -> None:
+        self._bus = bus
+        self._value = value
+        self._dependents: list[Callable[[], None]] = []
+
+    @property
+    def current(self) -> T:
+        return self._value
+
+    def set(self, value: T) -> None:
+        if value != self._value:
+            self._value = value
+            for dependent in self._dependents:
+                dependent()
+            self._bus.publish(value)
+
+    def feeds(self, dependent: Callable[[], None]) -> None:
+        """Run `dependent` on each change, before any task can see the new value."""
+        self._dependents.append(dependent)

@@ -1,0 +1,35 @@
+"""How each plugin is doing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from agent.state.bus import Cell
+
+
+class Phase(StrEnum):
+    DISABLED = "disabled"
+    WAITING = "waiting"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    FINISHED = "finished"
+
+
+@dataclass(frozen=True, slots=True)
+class PluginStatus:
+    phase: Phase = Phase.WAITING
+    restarts: int = 0
+    serving: frozenset[str] | None = None
+    """The resources that the kubelet is hearing of. None for a plugin that serves no devices."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plugins:
+    by_name: Mapping[str, PluginStatus] = field(default_factory=dict)
+
+
+class PluginTable(Cell[Plugins]):
+    def update(self, name: str, **changes: Any) -> None:
+        statuses = self.current.by_name
+        self.set(Plugins({**statuses, name: replace(statuses.get(name, PluginStatus()), **changes)}))
