@@ -1,0 +1,7 @@
+"""Offers GPUs to the kubelet as extended resources, such as `nvidia.com/gpu`."""
+
+from agent.plugin import Plugin
+from agent.plugins.device_plugin.serve import serve_resources
+from agent.plugins.device_plugin.settings import DevicePluginSettings
+
+plugin = Plugin("device_plugin", DevicePluginSettings, serve_resources, serves_devices=True)

@@ -1,0 +1,122 @@
+"""Choosing whole GPUs that are well connected, and that leave well connected groups for later pods.
+
+The free GPUs are split into groups of the size asked for, so that the links inside all groups are worth
+the most. The pod gets the best group of that split. Taking the best group outright could strand the rest.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from itertools import combinations
+
+from agent.model.devices import Gpu, Link
+
+# Up to here every split is tried. For 16 GPUs there are millions.
+EXACT_UP_TO = 8
+_NVLINK, _PCIE_STEP, _SAME_NUMA = 100, 10, 5
+
+Group = tuple[int, ...]
+Scores = Sequence[Sequence[int]]
+
+
+class Affinities:
+    """What the connection between each two GPUs is worth."""
+
+    def __init__(self, gpus: Sequence[Gpu], links: Mapping[frozenset[str], Link]) -> None:
+        def score(a: Gpu, b: Gpu) -> int:
+            link = links.get(frozenset((a.uuid, b.uuid)), Link())
+            same_numa = a.numa_node is not None and a.numa_node == b.numa_node
+            return link.nvlinks * _NVLINK + link.pcie * _PCIE_STEP + same_numa * _SAME_NUMA
+
+        self.links = links
+        self.uuids = [gpu.uuid for gpu in gpus]
+        self.scores = [[0 if a is b else score(a, b) for b in gpus] for a in gpus]
+
+
+def best_group(
+    affinities: Affinities, available: Collection[str], required: Collection[str], size: int
+) -> list[str]:
+    """Empty if the request cannot be met."""
+    scores = affinities.scores
+    free = tuple(n for n, uuid in enumerate(affinities.uuids) if uuid in available)
+    fixed = tuple(n for n in free if affinities.uuids[n] in required)
+    if not max(len(fixed), 1) <= size <= len(free):
+        return []
+
+    def merit(group: Group) -> tuple[int, int]:
+        """Among equals, the group that is least attached to the rest: it breaks up the least."""
+        return worth(scores, group), -sum(scores[a][b] for a in group for b in free)
+
+    if size == 1:
+        choices = [fixed] if fixed else [(n,) for n in free]
+    elif len(free) <= EXACT_UP_TO:
+        choices = _in_best_splits(scores, free, fixed, size)
+    else:
+        choices = [
+            g for g in _good_split(scores, free, fixed, size) if len(g) == size and set(fixed) <= set(g)
+        ]
+    return [affinities.uuids[n] for n in sorted(max(choices, key=merit))]
+
+
+def worth(scores: Scores, group: Group) -> int:
+    return sum([scores[a][b] for a, b in combinations(group, 2)])
+
+
+def _in_best_splits(scores: Scores, free: Group, fixed: Group, size: int) -> list[Group]:
+    """Every group that holds `fixed` and belongs to a split of the highest worth."""
+
+    @cache
+    def best(gpus: Group) -> int:
+        if len(gpus) <= size:
+            return worth(scores, gpus)
+        # The first GPU is in a full group, or in the one short group.
+        lengths = {size, len(gpus) % size or size}
+        return max(split((gpus[0], *rest), gpus) for n in lengths for rest in combinations(gpus[1:], n - 1))
+
+    def split(group: Group, gpus: Group) -> int:
+        return best(group) + best(tuple([n for n in gpus if n not in group]))
+
+    totals = {group: split(group, free) for group in combinations(free, size) if set(fixed) <= set(group)}
+    highest = max(totals.values())
+    return [group for group, total in totals.items() if total == highest]
+
+
+def _good_split(scores: Scores, free: Group, fixed: Group, size: int) -> list[Group]:
+    """Grow groups from their strongest links, then swap GPUs between groups for as long as that gains."""
+    left = [n for n in free if n not in fixed]
+    groups: list[list[int]] = []
+    while left or not groups:
+        if fixed and not groups:
+            group = _grown(scores, list(fixed), left, size)
+        else:
+            group = max(
+                (_grown(scores, [n], left, size) for n in left), key=lambda g: worth(scores, tuple(g))
+            )
+        groups.append(group)
+        left = [n for n in left if n not in group]
+
+    home = {n: place for place, group in enumerate(groups) for n in group}
+    pull = {n: [sum(scores[n][m] for m in group) for group in groups] for n in free}
+    improved = True
+    while improved:
+        improved = False
+        for a, b in combinations([n for n in free if n not in fixed], 2):
+            here, there = home[a], home[b]
+            gain = pull[a][there] + pull[b][here] - pull[a][here] - pull[b][there] - 2 * scores[a][b]
+            if here != there and gain > 0:
+                home[a], home[b], improved = there, here, True
+                for n in free:
+                    shift = scores[n][b] - scores[n][a]
+                    pull[n][here] += shift
+                    pull[n][there] -= shift
+    return [tuple(n for n in free if home[n] == place) for place in range(len(groups))]
+
+
+def _grown(scores: Scores, group: list[int], candidates: list[int], size: int) -> list[int]:
+    pull = {n: sum([scores[n][m] for m in group]) for n in candidates if n not in group}
+    while pull and len(group) < size:
+        chosen = max(pull, key=pull.__getitem__)
+        group.append(chosen)
+        del pull[chosen]
+        for n in pull:
+            pull[n] += scores[n][chosen]
+    return group

@@ -1,0 +1,100 @@
+"""One resource's answers to the kubelet. They come from the current state, and never wait on NVML."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from agent.host.writer import HostWriter
+from agent.kubelet.device_plugin import Listed, RefusedError
+from agent.model.driver import Capability
+from agent.model.injection import TOOLKIT_STRATEGIES, Grant, Mount
+from agent.plugin import Context, Offers
+from agent.plugins.device_plugin.groups import Affinities, best_group
+from agent.plugins.device_plugin.settings import DevicePluginSettings
+from agent.plugins.device_plugin.shares import pick_shares
+from agent.services.injection.egl import visibility_profile
+from agent.services.injection.grant import make_grant
+from agent.state.bus import Subscription
+from agent.state.offers import Offer
+
+
+class Resource:
+    def __init__(
+        self, context: Context[DevicePluginSettings], name: str, on_streams: Callable[[], None]
+    ) -> None:
+        self.name = name
+        self.streams = 0
+        self.streams_opened = 0
+        self._context = context
+        self._on_streams = on_streams
+        self._indexed: tuple[Offer, ...] = ()
+        self._by_id: dict[str, Offer] = {}
+        self._affinities = Affinities((), {})
+        self._profiles: dict[frozenset[int], Mount] = {}
+
+    @contextmanager
+    def watch(self) -> Iterator[AsyncIterator[Sequence[Listed]]]:
+        self.streams += 1
+        self.streams_opened += 1
+        self._on_streams()
+        try:
+            with self._context.bus.subscribe(Offers) as changes:
+                yield self._lists(changes)
+        finally:
+            self.streams -= 1
+            self._on_streams()
+
+    def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]:
+        by_id = self._offers_by_id()
+        required = [id_ for id_ in dict.fromkeys(required) if id_ in by_id]
+        if not all(offer.replicas == 1 and offer.uuid == offer.gpu_uuid for offer in self._indexed):
+            packed = self._context.settings.allocation_policy == "packed"
+            return pick_shares(by_id, available, required, size, packed=packed)
+        snapshot = self._context.inventory
+        if self._affinities.links is not snapshot.links:
+            self._affinities = Affinities(snapshot.gpus, snapshot.links)
+        return best_group(self._affinities, by_id.keys() & {*available, *required}, required, size)
+
+    def allocate(self, ids: Sequence[str]) -> Grant:
+        by_id = self._offers_by_id()
+        if unknown := [id_ for id_ in ids if id_ not in by_id]:
+            raise RefusedError(
+                f"unknown device {unknown[0][:100]!r}: {self.name} has no such ID on this node. "
+                "`gpu-agent status` lists its devices."
+            )
+        if not ids:
+            raise RefusedError(f"the request for {self.name} names no device.")
+        uuids = list(dict.fromkeys(by_id[id_].uuid for id_ in ids))
+        delivery, settings = (
+            self._context.state.delivery.current,
+            self._context.state.settings.current.injection,
+        )
+        grant = make_grant(delivery, settings, uuids)
+        if Capability.GRAPHICS in settings.capabilities and not delivery.strategies & TOOLKIT_STRATEGIES:
+            grant.mounts += self._egl_profile(frozenset(delivery.plan.devices[uuid].minor for uuid in uuids))
+        self._context.log.info("Allocated", resource=self.name, devices=",".join(ids))
+        return grant
+
+    async def _lists(self, changes: Subscription) -> AsyncIterator[Sequence[Listed]]:
+        sent = None
+        async for _ in changes:
+            devices = [Listed(id_, not o.withheld, o.numa_node) for id_, o in self._offers_by_id().items()]
+            if devices != sent:
+                sent = devices
+                healthy = sum(device.healthy for device in devices)
+                self._context.log.info("Offering", resource=self.name, healthy=healthy, total=len(devices))
+                yield devices
+
+    def _offers_by_id(self) -> dict[str, Offer]:
+        offers = self._context.offers.resources.get(self.name, ())
+        if offers is not self._indexed:
+            self._indexed, self._by_id = offers, {id_: offer for offer in offers for id_ in offer.ids}
+        return self._by_id
+
+    def _egl_profile(self, minors: frozenset[int]) -> list[Mount]:
+        try:
+            if minors not in self._profiles:
+                self._profiles[minors] = visibility_profile(HostWriter(self._context.host), minors)
+        except OSError as error:  # no reason to refuse a pod, which most likely only computes
+            self._context.log.warning("EGL and Vulkan will list other pods' GPUs", reason=error)
+            return []
+        return [self._profiles[minors]]

@@ -1,0 +1,55 @@
+"""The plugins that are installed. None is imported before it is needed."""
+
+import re
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from agent.errors import UsageError
+from agent.plugin import Plugin
+from agent.settings.core import Settings
+from agent.settings.keys import variable
+from agent.settings.load import PluginOption
+from agent.settings.types import PluginSettings
+
+ENTRY_POINT_GROUP = "gpu_node_agent.plugins"
+BUILT_IN = ("device_plugin",)
+
+
+@cache
+def _entry_points() -> dict[str, EntryPoint]:
+    found = {name: EntryPoint(name, f"agent.plugins.{name}:plugin", ENTRY_POINT_GROUP) for name in BUILT_IN}
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if entry.name in found or hasattr(Settings, entry.name) or entry.name in Settings.model_fields:
+            raise UsageError(
+                f"The plugin {entry.value} takes the name {entry.name}, which is in use. Rename it."
+            )
+        if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", entry.name):
+            raise UsageError(f"The plugin {entry.value} is named {entry.name}. Use a lower_case_name.")
+        found[entry.name] = entry
+    return found
+
+
+def plugin_options() -> dict[str, PluginOption]:
+    return {name: PluginOption(True, partial(_settings_model, name)) for name in _entry_points()}
+
+
+@cache
+def load_plugin(name: str) -> Plugin[Any]:
+    """A plugin that cannot be imported becomes one that fails when run, so that it takes down only itself."""
+    try:
+        plugin = _entry_points()[name].load()
+        if not isinstance(plugin, Plugin) or plugin.name != name:
+            raise TypeError(f"{_entry_points()[name].value} is not a Plugin named {name}")
+    except Exception as error:
+        return Plugin(name, PluginSettings, partial(_fail, name, error))
+    return plugin
+
+
+def _settings_model(name: str) -> type[PluginSettings]:
+    return load_plugin(name).settings
+
+
+async def _fail(name: str, error: Exception, _: object) -> None:
+    toggle = variable((name, "enabled"))
+    raise ImportError(f"it cannot be loaded ({error}); mend it, or set {toggle}=false") from error

@@ -1,0 +1,94 @@
+"""The agent's state as JSON, for `/status` and the commands. Keys may be added, but never change."""
+
+from typing import Any
+
+from agent import __version__
+from agent.model.devices import Gpu
+from agent.model.findings import Finding
+from agent.model.inventory import Snapshot
+from agent.model.runtime import Runtime
+from agent.state.readiness import readiness
+from agent.state.shared import State
+
+Json = dict[str, Any]
+
+
+def status_report(state: State) -> Json:
+    snapshot, offers, verdict = state.inventory.current, state.offers.current, readiness(state)
+    return {
+        "version": __version__,
+        "node": state.settings.current.node_name,
+        "ready": verdict.ready,
+        "reason": verdict.code,
+        "message": verdict.message,
+        **node_report(snapshot, state.runtime.current),
+        "injection": {"strategies": sorted(state.delivery.current.strategies)},
+        "resources": {
+            name: {
+                "capacity": sum(offer.replicas for offer in listed),
+                "available": offers.available(name),
+                "devices": [
+                    {
+                        "uuid": offer.uuid,
+                        "replicas": offer.replicas,
+                        "withheld": list(dict.fromkeys(finding.code for finding in offer.withheld)),
+                    }
+                    for offer in listed
+                ],
+            }
+            for name, listed in offers.resources.items()
+        },
+        "plugins": {
+            name: {"state": status.phase, "restarts": status.restarts}
+            for name, status in state.plugins.current.by_name.items()
+        },
+        "findings": list(map(finding_report, state.findings.current.all)),
+    }
+
+
+def node_report(snapshot: Snapshot, runtime: Runtime | None) -> Json:
+    driver, cuda = snapshot.driver, snapshot.cuda_version
+    return {
+        "driver_state": snapshot.state,
+        "driver": driver
+        and {
+            "version": driver.version,
+            "root": driver.root,
+            "library": driver.nvml,
+            "cuda_library": driver.cuda,
+            "cuda_version": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
+            "dev_root": snapshot.dev_root,
+        },
+        "rejected": [
+            {"path": lost.path, "flaw": lost.flaw, "reason": lost.reason} for lost in snapshot.rejected
+        ],
+        "gpus": list(map(_gpu_report, snapshot.gpus)),
+        "runtime": {"name": runtime.name, "version": runtime.version, "cdi": runtime.accepts_cdi}
+        if runtime
+        else None,
+    }
+
+
+def finding_report(finding: Finding) -> Json:
+    return {
+        "code": finding.code,
+        "severity": finding.severity,
+        "message": finding.message,
+        "fix": finding.fix,
+        "evidence": finding.evidence,
+        "device": finding.device,
+    }
+
+
+def _gpu_report(gpu: Gpu) -> Json:
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "minor": gpu.minor,
+        "bus_id": gpu.bus_id,
+        "memory_mib": gpu.memory_bytes and gpu.memory_bytes >> 20,
+        "numa_node": gpu.numa_node,
+        "mig_enabled": bool(gpu.mig_enabled),
+        "mig_devices": [{"uuid": device.uuid, "profile": device.profile} for device in gpu.mig_devices],
+    }
