@@ -1,0 +1,97 @@
+import argparse
+import json
+import sys
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from agent.cli.terminal import Terminal, print_json, text
+from agent.errors import UsageError
+from agent.model.text import counted, printable
+from agent.registry import plugin_options
+from agent.settings.document import ConfigText
+from agent.settings.flags import add_flags
+from agent.settings.keys import dotted, leaves, variable
+from agent.settings.load import Loader
+from agent.settings.schema import file_schema
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    check = actions.add_parser("check", help="check a config file; exits 1 if it is bad")
+    check.add_argument("file", type=Path, metavar="FILE")
+    check.add_argument("--strict", action="store_true", help="also exit 1 on a warning")
+    check.set_defaults(action=_check)
+    show = actions.add_parser("show", help="show each setting's value, and where it comes from")
+    add_flags(show)
+    show.set_defaults(action=_show)
+    for action in (check, show):
+        action.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    actions.add_parser("schema", help="print the config file's JSON Schema, for editors").set_defaults(
+        action=_schema
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return int(arguments.action(arguments))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    errors: list[str] = []
+    warnings: tuple[str, ...] = ()
+    try:
+        # The file alone: a variable of this shell must not hide a mistake in it.
+        loader = Loader((), plugin_options(), load_all=True, environment=False)
+        warnings = loader.load_with(ConfigText.read(arguments.file)).warnings
+    except UsageError as error:
+        errors = str(error).split("\n")
+    ok = not errors and not (warnings and arguments.strict)
+    if arguments.json:
+        print_json({"ok": ok, "errors": errors, "warnings": warnings})
+    else:
+        for kind, lines in (("error", errors), ("warning", warnings)):
+            for line in lines:
+                print(f"{kind}: {printable(line)}", file=sys.stderr)
+        if ok:
+            remark = f", with {counted(len(warnings), 'warning')}" if warnings else ""
+            print(f"{printable(str(arguments.file))} is valid{remark}.")
+    return 0 if ok else 1
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    loaded = Loader(arguments.flags, plugin_options(), load_all=True).load()
+    values = loaded.settings.model_dump(mode="json")
+    settings: dict[str, dict[str, Any]] = {
+        dotted(key): {
+            "value": reduce(dict.__getitem__, key, values),
+            "source": loaded.origins.get(key, "default"),
+            "variable": variable(key),
+        }
+        for key, _ in leaves(type(loaded.settings))
+    }
+    for warning in loaded.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    if arguments.json:
+        print_json(settings)
+        return 0
+    rows = [
+        (
+            name,
+            _shown(entry["value"]),
+            text(entry["source"], "dim" if entry["source"] == "default" else "bold"),
+        )
+        for name, entry in settings.items()
+    ]
+    Terminal().table(("SETTING", "VALUE", "SOURCE"), rows)
+    return 0
+
+
+def _shown(value: Any) -> str | None:
+    if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+        return ",".join(map(str, value)) or None
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def _schema(_: argparse.Namespace) -> int:
+    print_json(file_schema(Loader((), plugin_options()).full_model()))
+    return 0

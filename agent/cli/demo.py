@@ -1,0 +1,49 @@
+import argparse
+import shlex
+import signal
+import tempfile
+from pathlib import Path
+
+import anyio
+
+from agent.cli.terminal import Terminal, text
+from agent.errors import AgentError
+from agent.sim.demo.process import AgentProcess
+from agent.sim.demo.scenes import GPUS, Stage, play
+from agent.sim.kubelet import StandInKubelet
+from agent.sim.node import SimNode
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Needs a C compiler, and no root, GPU or cluster."
+    parser.add_argument("--keep", action="store_true", help="leave it running to explore, until Ctrl-C")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    terminal = Terminal()
+    terminal.line(f"The real agent, on a simulated OpenShift node with {GPUS} H100s and a stand-in kubelet.")
+    with tempfile.TemporaryDirectory(prefix="gpu-agent-demo-") as scratch:
+        root = Path(scratch, "node")
+        with SimNode.create(root, model="h100", gpus=GPUS, platform="openshift", installed=False) as node:
+            anyio.run(_demo, node, terminal, arguments.keep)
+    return 0
+
+
+async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
+    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root) as agent:
+        try:
+            await play(Stage(node, kubelet, agent, terminal))
+        except AgentError as error:
+            raise AgentError("\n".join([str(error), *agent.lines[-5:]])) from None
+        terminal.line()
+        if not keep:
+            terminal.line("Done. `gpu-agent demo --keep` leaves this running, to explore.")
+            return
+        root = shlex.quote(str(node.root))
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+            terminal.line(text("It runs until Ctrl-C. In another terminal, try:", "bold"))
+            terminal.line(f"  gpu-agent status --url {await agent.url()}")
+            terminal.line(f"  gpu-agent doctor --host-root {root}")
+            terminal.line(f"  gpu-agent sim fault {root} lose 3")
+            terminal.line(f"  gpu-agent sim driver {root} remove")
+            await anext(signals)

@@ -1,0 +1,91 @@
+import argparse
+import json
+from http.client import HTTPException
+from typing import Any
+from urllib.request import ProxyHandler, build_opener
+
+from agent.cli.terminal import Terminal, driver_facts, print_json, text
+from agent.errors import AgentError, UsageError
+from agent.registry import plugin_options
+from agent.settings.load import Loader
+
+_SECONDS = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument(
+        "--url", help="the agent's HTTP address (default: this machine, on its configured port)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = fetch_status(arguments.url or _local_url())
+    if arguments.json:
+        print_json(report)
+    else:
+        show_status(Terminal(), report)
+    return 0
+
+
+def _local_url() -> str:
+    http = Loader((), plugin_options()).load().settings.http
+    address = "127.0.0.1" if http.address in ("", "0.0.0.0") else http.address
+    return f"http://{f'[{address}]' if ':' in address else address}:{http.port}"
+
+
+def fetch_status(url: str) -> dict[str, Any]:
+    if not url.startswith(("http://", "https://")):
+        raise UsageError(f"--url {url}: should start with http://.")
+    try:
+        # A proxy from the environment could not reach the agent.
+        with build_opener(ProxyHandler({})).open(f"{url.rstrip('/')}/status", timeout=_SECONDS) as response:
+            report = json.load(response)
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "reason", error)
+        cause = getattr(reason, "strerror", None) or reason
+        raise AgentError(
+            f"No agent answers at {url}: {cause}. Run this in the agent's pod, or give --url. "
+            "`gpu-agent doctor` works without an agent."
+        ) from None
+    if not isinstance(report, dict) or "driver_state" not in report:
+        raise AgentError(f"What answers at {url} is not gpu-node-agent.")
+    return report
+
+
+def show_status(terminal: Terminal, report: dict[str, Any]) -> None:
+    verdict = text("ready", "green") if report["ready"] else text("not ready", "red")
+    plugins = (
+        f"{name} {plugin['state']}" + (f" (restarts: {plugin['restarts']})" if plugin["restarts"] else "")
+        for name, plugin in report["plugins"].items()
+    )
+    terminal.facts(
+        [
+            ("Node", report["node"]),
+            ("Agent", verdict + text(f" ({report['reason']}), version {report['version']}")),
+            *driver_facts(report),
+            ("Injection", ", ".join(report["injection"]["strategies"]) or None),
+            ("Plugins", ", ".join(plugins)),
+        ]
+    )
+    resources = report["resources"]
+    terminal.table(
+        ("RESOURCE", "ON OFFER", "CAPACITY"),
+        [(name, resource["available"], resource["capacity"]) for name, resource in resources.items()],
+    )
+
+    offers = {device["uuid"]: device for resource in resources.values() for device in resource["devices"]}
+    # A UUID's start is enough to tell GPUs apart, and lets the table fit in 80 columns.
+    uuid_length = None if terminal.console.width >= 110 else 12
+
+    def row(index: str, name: str, uuid: str) -> tuple[object, ...]:
+        offer = offers.get(uuid)
+        state = offer and (text(", ".join(offer["withheld"]), "red") or text("on offer", "green"))
+        return index, name, uuid[:uuid_length], state
+
+    rows = []
+    for gpu in report["gpus"]:
+        rows.append(row(gpu["index"], gpu["name"], gpu["uuid"]))
+        rows += [row("", f"  MIG {device['profile']}", device["uuid"]) for device in gpu["mig_devices"]]
+    terminal.table(("GPU", "NAME", "UUID", "STATE"), rows)
+    terminal.findings(report["findings"])

@@ -1,0 +1,85 @@
+"""Tables and findings for people. Text from devices and users is never taken as markup or as escapes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from agent.model.text import printable
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def text(value: object, style: str = "") -> Text:
+    if isinstance(value, Text):
+        return value
+    return Text("-" if value is None else printable(str(value)), style)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        # Into a pipe, nothing is wrapped or cut, so that grep finds it.
+        self.console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+
+    def line(self, *parts: object) -> None:
+        self.console.print(Text(" ").join(map(text, parts)))
+
+    def facts(self, rows: Iterable[tuple[str, object]]) -> None:
+        self._rows(None, [(text(name, "bold"), value) for name, value in rows])
+
+    def table(self, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self.line()
+            self._rows(headings, rows)
+
+    def findings(self, findings: Iterable[dict[str, Any]]) -> None:
+        for finding in findings:
+            self.line()
+            self.line(text(f"{finding['severity']} {finding['code']}", _STYLES[finding["severity"]]))
+            details = [
+                finding["message"],
+                *(f"- {line}" for line in finding["evidence"]),
+                f"Fix: {finding['fix']}",
+            ]
+            for detail in details:
+                self._print(Padding(text(detail), (0, 0, 0, 2), expand=False))
+
+    def _rows(self, headings: Sequence[str] | None, rows: Sequence[Sequence[object]]) -> None:
+        table = Table(box=None, pad_edge=False, show_header=headings is not None)
+        for heading in headings or ("", ""):
+            table.add_column(heading, overflow="fold")
+        for row in rows:
+            table.add_row(*map(text, row))
+        self._print(table)
+
+    def _print(self, block: Table | Padding) -> None:
+        for segments in self.console.render_lines(block, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self.console.print(line)
+
+
+def driver_facts(report: dict[str, Any]) -> list[tuple[str, object]]:
+    driver, runtime = report["driver"], report["runtime"] or {}
+    facts: list[tuple[str, object]] = [("Driver", f"none ({report['driver_state']})")]
+    if driver:
+        cuda = f", CUDA {driver['cuda_version']}" if driver["cuda_version"] else ""
+        facts = [
+            ("Driver", f"{driver['version']}{cuda}, in {driver['root']}"),
+            ("Library", driver["library"]),
+            ("Devices", f"{driver['dev_root'].rstrip('/')}/dev"),
+        ]
+    cdi = {True: ", CDI on", False: ", CDI off", None: ""}[runtime.get("cdi")]
+    return [
+        *facts,
+        ("Runtime", " ".join(filter(None, map(runtime.get, ("name", "version")))) + cdi or "unknown"),
+    ]

@@ -1,0 +1,1 @@
+"""A guided run of the real agent on a simulated node."""

@@ -1,0 +1,163 @@
+"""A stand-in for the kubelet's device manager, over the real sockets and the real protocol."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import anyio
+from grpclib.server import Stream
+
+from agent.errors import AgentError
+from agent.kubelet.sockets import CallError, connect, serve
+from agent.kubelet.wire import device_plugin_pb2 as wire
+from agent.kubelet.wire.device_plugin_grpc import DevicePluginStub, RegistrationBase
+
+GPU = "nvidia.com/gpu"
+_PATIENCE_SECONDS = 30
+
+
+@dataclass(slots=True)
+class Connection:
+    """One registration, and what has come over it."""
+
+    socket: Path
+    stub: DevicePluginStub | None = None
+    lists: list[wire.DeviceList] = field(default_factory=list)
+    open: bool = True
+
+    @property
+    def ids(self) -> list[str]:
+        return [device.id for device in self.lists[-1].devices] if self.lists else []
+
+    @property
+    def healthy(self) -> list[str]:
+        devices = self.lists[-1].devices if self.lists and self.open else ()
+        return [device.id for device in devices if device.health == "Healthy"]
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    resource: str
+    ids: list[str]
+    grant: wire.Grant
+
+
+class StandInKubelet(RegistrationBase):
+    """Use it with `async with`."""
+
+    def __init__(self, root: Path, directory: str = "var/lib/kubelet") -> None:
+        self.directory = root / directory / "device-plugins"
+        self.registrations: list[wire.Introduction] = []
+        self.resources: dict[str, Connection] = {}
+        self.admitted: list[Admission] = []
+        self._stack = AsyncExitStack()
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        """As the real one does, it first deletes every socket in its directory."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        for socket in self.directory.glob("*.sock"):
+            socket.unlink()
+        await self._stack.enter_async_context(serve(self.directory / "kubelet.sock", self))
+
+    async def stop(self) -> None:
+        await self._stack.aclose()
+        await self.hang_up()
+
+    async def hang_up(self) -> None:
+        """End every stream, and leave it to the plugins to register again."""
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.gather(*self._watchers, return_exceptions=True)
+
+    def healthy(self, resource: str = GPU) -> list[str]:
+        return self.resources[resource].healthy if resource in self.resources else []
+
+    def stub(self, resource: str = GPU) -> DevicePluginStub:
+        stub = self.resources[resource].stub
+        assert stub is not None
+        return stub
+
+    async def until(self, condition: Callable[[], object], what: str = "a condition") -> None:
+        with anyio.move_on_after(_PATIENCE_SECONDS):
+            while not condition():
+                self._changed.clear()
+                await self._changed.wait()
+            return
+        seen = {name: f"{len(c.healthy)} of {len(c.ids)} healthy" for name, c in self.resources.items()}
+        raise AgentError(f"The kubelet waited in vain for {what}. It has {seen or 'no resources'}.")
+
+    async def offered(self, count: int, resource: str = GPU) -> list[str]:
+        """Wait until exactly `count` devices are healthy."""
+
+        def reached() -> bool:
+            connection = self.resources.get(resource)
+            return bool(
+                connection and connection.open and connection.lists and len(connection.healthy) == count
+            )
+
+        await self.until(reached, f"{count} healthy {resource}")
+        return self.healthy(resource)
+
+    async def admit(self, count: int, resource: str = GPU) -> Admission:
+        """Ask which free devices the plugin prefers, and allocate those."""
+        held = {id_ for admission in self.admitted if admission.resource == resource for id_ in admission.ids}
+        question = wire.Questions()
+        question.containers.add(
+            available=[id_ for id_ in self.healthy(resource) if id_ not in held], size=count
+        )
+        ids = (await self.stub(resource).GetPreferredAllocation(question)).containers[0].ids[:]
+        self.admitted.append(Admission(resource, ids, await self.allocate(ids, resource)))
+        return self.admitted[-1]
+
+    async def allocate(self, ids: Sequence[str], resource: str = GPU) -> wire.Grant:
+        request = wire.Requests(containers=[wire.DeviceIds(ids=ids)])
+        return (await self.stub(resource).Allocate(request)).containers[0]
+
+    async def Register(self, stream: Stream[wire.Introduction, wire.Nothing]) -> None:  # noqa: N802
+        introduction = await stream.recv_message()
+        assert introduction is not None
+        connection = Connection(self.directory / introduction.socket_name)
+        dialled = asyncio.Event()
+        watcher = asyncio.create_task(self._watch(connection, dialled))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        await dialled.wait()  # the real one, too, dials back before it answers
+        self.resources[introduction.resource] = connection
+        self.registrations.append(introduction)
+        self._changed.set()
+        await stream.send_message(wire.Nothing())
+
+    async def _watch(self, connection: Connection, dialled: asyncio.Event) -> None:
+        try:
+            async with self._dial(connection) as stub:
+                dialled.set()
+                async with stub.ListAndWatch.open() as stream:
+                    await stream.send_message(wire.Nothing(), end=True)
+                    async for devices in stream:
+                        connection.lists.append(devices)
+                        self._changed.set()
+        except CallError:
+            pass
+        finally:
+            connection.open = False
+            dialled.set()
+            self._changed.set()
+
+    @asynccontextmanager
+    async def _dial(self, connection: Connection) -> AsyncIterator[DevicePluginStub]:
+        async with connect(connection.socket, None) as channel:
+            connection.stub = DevicePluginStub(channel)
+            await connection.stub.GetDevicePluginOptions(wire.Nothing())
+            yield connection.stub
