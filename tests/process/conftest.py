@@ -1,0 +1,45 @@
+"""These tests run the real `gpu-agent` process on a simulated node."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from agent.sim.demo.process import clean_environment
+from agent.sim.node import SimNode
+
+
+@pytest.fixture
+def make_node(tmp_path):
+    """`make_node(platform="gke", gpus=2)`; destroyed after the test."""
+    with ExitStack() as nodes:
+
+        def make(**options):
+            root = tmp_path / f"node{len(os.listdir(tmp_path))}"
+            return nodes.enter_context(SimNode.create(root, **{"gpus": 4, **options}))
+
+        yield make
+
+
+@pytest.fixture
+def node(make_node):
+    """Four A100s on Ubuntu."""
+    return make_node()
+
+
+@pytest.fixture
+def gpu_agent(tmp_path_factory):
+    """Runs a command to its end. Unless `root` says otherwise, its host is an empty directory."""
+
+    def run(*words, root=None, env=None):
+        host = {"GPU_AGENT_HOST_ROOT": str(root or tmp_path_factory.mktemp("host"))}
+        command = [sys.executable, "-m", "agent", *map(str, words)]
+        done = subprocess.run(
+            command, env=clean_environment() | host | (env or {}), capture_output=True, text=True, timeout=60
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run
