@@ -27,9 +27,9 @@ lint: $(VENV)/.dev ## Check style, types and the layering of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-lint-scripts: $(VENV)/.tools ## Check the Dockerfile and the shell scripts
+lint-scripts: $(VENV)/.tools ## Check the Dockerfile and the shell scripts (needs shellcheck)
 	$(BIN)/hadolint Dockerfile tests/lab/workload/Dockerfile
-	$(BIN)/shellcheck --exclude SC1090,SC1091 $(SCRIPTS)
+	shellcheck --exclude SC1090,SC1091 $(SCRIPTS)
 
 install-test: $(VENV)/.dev ## Install from a wheel and from git, and run the demo outside the checkout
 	$(BIN)/pytest -n 2 tests/packaging/test_install.py $(ARGS)
