@@ -35,7 +35,7 @@ def test_cdi_on_a_runtime_that_ignores_it_withholds_the_gpus(node, sim, release)
     sim.create()
     agent = release.install(settings={"injection": {"strategies": ["cdi-cri"]}})
 
-    assert "cdi-cri" in agent.await_finding("strategy-not-honoured")["message"]
+    assert "CDI off" in agent.await_finding("strategy-not-honoured")["message"]
     node.await_capacity(8)
     assert node.allocatable() == 0
     assert not agent.is_ready()
