@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from agent.errors import UsageError
+from agent.model.text import printable
 from agent.settings.keys import folded
 
 MAX_BYTES = 2**20  # what a ConfigMap can hold
@@ -59,15 +60,27 @@ class ConfigText:
         return cls(str(path), data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
 
     def parse(self) -> Node:
+        # Text copied from a web page has no-break spaces, which YAML takes for letters.
+        text = self.text.rstrip("\x1a").replace("\xa0", " ")
         try:
-            return _Reader(self.name, yaml.parse(self.text.rstrip("\x1a"), _Parser)).document()
+            return _Reader(self.name, yaml.parse(text, _Parser)).document()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            tabs = "\t" in "".join(self.text.splitlines()[line - 1 : line])
-            fix = "Indent with spaces, not tabs." if tabs else "Check indentation, quotes and brackets there."
+            fix = _likely_fix(text.split("\n")[:line])
             raise UsageError(f"{self.name}:{line}: not valid YAML or JSON: {error.problem}. {fix}") from None
         except yaml.YAMLError:
             raise UsageError(f"{self.name}: holds control characters. Save it as UTF-8 text.") from None
+
+
+def _likely_fix(lines: list[str]) -> str:
+    """For a syntax error in the last of these lines."""
+    if lines[-1].lstrip().startswith("```"):
+        return "Remove the Markdown fence around the config."
+    if any(line.lstrip().startswith(("//", "/*")) for line in lines):
+        return "Start comments with #."
+    if "\t" in lines[-1]:
+        return "Indent with spaces, not tabs."
+    return "Check indentation, quotes and brackets there."
 
 
 class _Reader:
@@ -137,4 +150,4 @@ class _Reader:
         return {key: node for key, node in merged.items() if folded(key) not in lines} | entries
 
     def _refuse(self, line: int, problem: str) -> UsageError:
-        return UsageError(f"{self._name}:{line}: {problem}")
+        return UsageError(f"{self._name}:{line}: {printable(problem)}")

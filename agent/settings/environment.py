@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from agent.model.text import nearest
 from agent.settings.core import ENV_PREFIX
-from agent.settings.keys import Layer, leaves, variable
+from agent.settings.keys import Layer, leaves, misspelt_toggle, variable
 from agent.settings.upstream import ALIASES
 
 # Kubernetes adds these for every Service whose name starts with `gpu-agent`.
@@ -18,17 +18,22 @@ _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP|SCTP)")
 
 def read_ours(model: type[BaseSettings], unloaded: frozenset[str]) -> Layer:
     layer = Layer()
-    given = EnvSettingsSource(model)()
     keys = [key for key, _ in leaves(model)]
+    names = set(map(variable, keys))
+    source = EnvSettingsSource(model)
+    # A stray GPU_AGENT_LOG would replace its whole section, and GPU_AGENT_LOG__LEVEL__X would spoil a value.
+    source.env_vars = {name: text for name, text in source.env_vars.items() if name.upper() in names}
+    given = source()
     for key in keys:
         if (value := reduce(_inside, key, given)) is not None:
             layer.give(key, value, variable(key))
 
-    names = set(map(variable, keys))
     unchecked = tuple(f"{variable((plugin,))}__" for plugin in unloaded)
     for name, text in sorted(os.environ.items()):
         upper = name.upper()
-        if not upper.startswith(ENV_PREFIX) or upper in names or upper.startswith(unchecked):
+        if not upper.startswith(ENV_PREFIX) or upper in names:
+            continue
+        if upper.startswith(unchecked) and not misspelt_toggle(upper.partition("__")[2]):
             continue
         if not (_SERVICE_LINK.search(name) or text.startswith("tcp://")):
             guess = nearest(
@@ -49,10 +54,8 @@ def read_upstream() -> Layer:
         text = os.environ[name]
         if alias.setting is None:
             layer.warnings += [f"{name} is not needed, and has no effect."] if text else []
-        elif alias.switch:
-            layer.give(alias.key, text or "false", name)
-        elif text or name == "KUBELET_SOCKET":
-            layer.give(alias.key, text, name)
+        else:
+            layer.give(alias.key, "false" if alias.switch and not text else text, name)
     return layer
 
 

@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 
 from agent.errors import UsageError
-from agent.model.text import nearest
+from agent.model.text import nearest, printable
 from agent.settings.document import ConfigText, Node
-from agent.settings.keys import Key, Layer, Place, dotted, folded, leaves, model_inside
+from agent.settings.keys import Key, Layer, Place, dotted, folded, leaves, misspelt_toggle, model_inside
 from agent.settings.upstream import ALIASES
 
 VERSION = "v1"
@@ -95,11 +95,11 @@ class _Walk:
     def group(self, node: Node, shape: Shape, above: str) -> None:
         for name, child in self.mapping(node, above.rstrip(".")).items():
             known = shape.children.get(folded(name))
-            origin = f"{self._name}:{child.line}: {above}{name}"
+            origin = f"{self._name}:{child.line}: {above}{printable(name)}"
             if known is None:
-                if not shape.open:
+                if not shape.open or misspelt_toggle(name):
                     self._unknown(origin, name, shape.children)
-            elif child.value is None:
+            elif child.value is None or (child.value == "" and not known.setting):
                 continue
             elif known.obsolete:
                 self.layer.warnings.append(f"{origin} is not needed, and has no effect.")
@@ -136,7 +136,9 @@ class _Walk:
         places = [path for path in self._top.paths() if folded(path.rpartition(".")[2]) == folded(name)]
         # NVIDIA's place is the one that most readers know.
         places = [path for path in places if not path.startswith("agent.")] or places
-        if places:
+        if "." in name and folded(name) in map(folded, self._top.paths()):
+            advice = "Write each part of it as a key of its own, one below the other."
+        elif places:
             advice = f"It belongs at {' or '.join(places[:3])}."
         elif guess := nearest(name, names):
             advice = f"Did you mean {guess}?"

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from agent.errors import UsageError
 from agent.model.text import nearest
-from agent.settings.keys import Layer, dotted, folded, leaves
+from agent.settings.keys import Layer, dotted, folded, leaves, misspelt_toggle
 from agent.settings.upstream import ALIASES, Alias
 
 Flags = Sequence[tuple[Alias | None, str, str]]
@@ -58,14 +58,15 @@ def read_flags(flags: Flags, model: type[BaseModel], unloaded: frozenset[str]) -
             name, equals, value = text.partition("=")
             if not equals:
                 raise UsageError(f"--set {text}: write KEY=VALUE, as in log.level=debug.")
+            section, _, rest = name.partition(".")
             if key := keys.get(folded(name)):
                 layer.give(key, value, f"--set {name}")
-            elif folded(name.partition(".")[0]) not in map(folded, unloaded):
+            elif folded(section) not in map(folded, unloaded) or misspelt_toggle(rest):
                 guess = nearest(name, map(dotted, keys.values()), cutoff=0)
                 raise UsageError(f"--set {name}: there is no such setting. Did you mean {guess}?")
         elif alias.setting is None:
             layer.warnings.append(f"{flag} is not needed, and has no effect.")
-        elif flag in _LISTS and alias.key in layer.values:
+        elif flag in _LISTS and layer.origins.get(alias.key) == flag:
             layer.values[alias.key] += f",{text}"
         else:
             layer.give(alias.key, text, flag)

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 
+from agent.model.text import nearest
 from agent.settings.core import ENV_PREFIX
 
 Key = tuple[str, ...]
@@ -50,6 +51,11 @@ def variable(key: Key) -> str:
 def dotted(key: Key) -> str:
     """As in the config file and in the chart."""
     return ".".join(map(to_camel, key))
+
+
+def misspelt_toggle(name: str) -> bool:
+    """A plugin that is off has unknown keys, but a typo in `enabled` may be why it is off."""
+    return nearest(name, ["enabled"], cutoff=0.8) is not None
 
 
 def folded(name: str) -> str:

@@ -1,11 +1,13 @@
 """Merging the sources into one validated whole, in which each value knows its origin."""
 
+import os
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import Field, ValidationError, create_model
 from pydantic_core import ErrorDetails
@@ -25,6 +27,7 @@ _ADVICE = {
     "bool_parsing": "should be true or false",
     "bool_type": "should be true or false",
     "int_parsing": "should be a whole number",
+    "int_parsing_size": "should be a smaller number",
     "float_parsing": "should be a number",
     "string_type": "should be one value, not a list or a mapping",
     "tuple_type": "should be a list",
@@ -94,7 +97,9 @@ class Loader:
         toggles = Layer({(name, "enabled"): plugin.on_by_default for name, plugin in self._plugins.items()})
         file = read_file(config, file_shape(model, unloaded)) if config else Layer()
         variables = [read_upstream(), read_ours(model, unloaded)] if self._environment else []
-        return [toggles, file, *variables, read_flags(self._flags, model, unloaded)]
+        layers = [toggles, file, *variables, read_flags(self._flags, model, unloaded)]
+        _drop_empty(layers, model)
+        return layers
 
     def _validate(self, loaded: frozenset[str], config: ConfigText | None) -> Loaded:
         model, unloaded = self._model(loaded)
@@ -106,10 +111,13 @@ class Loader:
         try:
             settings = model(**nested)
         except ValidationError as error:
-            lines = dict(_explain(details, merged.origins) for details in reversed(error.errors()))
+            # A list whose only item is bad is also reported as too short.
+            errors = [e for e in error.errors() if not (e["type"] == "too_short" and _has_bad_item(e, error))]
+            lines = dict(_explain(details, merged.origins) for details in reversed(errors))
             problems = [f"{origin}: {problem}" for origin, problem in reversed(lines.items())]
             raise UsageError("\n".join(problems[:_MAX_ERRORS])) from None
-        if settings.host_root and not settings.host_root.is_dir():
+        # Without the environment, this is a file for some other machine.
+        if self._environment and settings.host_root and not os.path.isdir(settings.host_root):
             origin = merged.origins["host_root",]
             raise UsageError(f"{origin}: {settings.host_root} is not a directory. Name the node's root.")
         return Loaded(settings, merged.origins, tuple(merged.warnings))
@@ -129,6 +137,14 @@ def _section(nested: dict[str, Any], key: Key) -> dict[str, Any]:
     return nested
 
 
+def _drop_empty(layers: list[Layer], model: type[Settings]) -> None:
+    """Templates render what is unset as empty text. It counts only where a setting gives it a meaning."""
+    for key, info in leaves(model):
+        for layer in layers:
+            if layer.values.get(key) == "" and Literal[""] not in get_args(info.annotation):
+                del layer.values[key], layer.origins[key]
+
+
 def _merge(layers: list[Layer]) -> Layer:
     merged = Layer()
     for layer in layers:
@@ -142,6 +158,11 @@ def _merge(layers: list[Layer]) -> Layer:
     return merged
 
 
+def _has_bad_item(details: ErrorDetails, error: ValidationError) -> bool:
+    place = details["loc"]
+    return any(other["loc"][: len(place)] == place != other["loc"] for other in error.errors())
+
+
 def _explain(error: ErrorDetails, origins: Mapping[Place, str]) -> tuple[str, str]:
     """Where the bad value came from, and what is wrong with it."""
     place = error["loc"]
@@ -153,7 +174,7 @@ def _explain(error: ErrorDetails, origins: Mapping[Place, str]) -> tuple[str, st
 
     if error["type"] == "missing":
         return origin, f"{dotted((str(place[-1]),))} is missing. Add it."
-    advice = _ADVICE.get(error["type"]) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    advice = _ADVICE.get(error["type"]) or re.sub(r"^(Value error,|Input|String) ", "", error["msg"])
     if isinstance(error["input"], dict | list | tuple):
         return origin, f"{advice}."
     choices = str(error.get("ctx", {}).get("expected", "")).split("'")[1::2]

@@ -23,7 +23,10 @@ def _as_list(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):
-        return orjson.loads(value)
+        try:
+            return orjson.loads(value)
+        except orjson.JSONDecodeError:
+            raise ValueError('should be a list, written as a,b or as ["a", "b"]') from None
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
