@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import anyio
+from google.protobuf.message import DecodeError
 from grpclib.client import Channel
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
@@ -49,7 +50,7 @@ async def connect(path: Path, seconds: float | None) -> AsyncIterator[Channel]:
         raise CallError(f"{error.status.name}: {error.message}") from error
     except OSError as error:
         raise CallError(error.strerror or str(error)) from error
-    except (StreamTerminatedError, ProtocolError) as error:
+    except (StreamTerminatedError, ProtocolError, DecodeError) as error:
         raise CallError(str(error)) from error
 
 

@@ -3,16 +3,15 @@
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from agent.host.writer import HostWriter
 from agent.kubelet.device_plugin import Listed, RefusedError
-from agent.model.driver import Capability
 from agent.model.injection import TOOLKIT_STRATEGIES, Grant, Mount
 from agent.plugin import Context, Offers
 from agent.plugins.device_plugin.groups import Affinities, best_group
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 from agent.plugins.device_plugin.shares import pick_shares
-from agent.services.injection.egl import visibility_profile
+from agent.services.injection.egl import VisibilityProfiles
 from agent.services.injection.grant import make_grant
+from agent.services.injection.plan import has_graphics
 from agent.state.bus import Subscription
 from agent.state.offers import Offer
 
@@ -29,7 +28,7 @@ class Resource:
         self._indexed: tuple[Offer, ...] = ()
         self._by_id: dict[str, Offer] = {}
         self._affinities = Affinities((), {})
-        self._profiles: dict[frozenset[int], Mount] = {}
+        self._profiles = VisibilityProfiles(context.host)
 
     @contextmanager
     def watch(self) -> Iterator[AsyncIterator[Sequence[Listed]]]:
@@ -46,13 +45,15 @@ class Resource:
     def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]:
         by_id = self._offers_by_id()
         required = [id_ for id_ in dict.fromkeys(required) if id_ in by_id]
+        # The kubelet may not have heard yet that a device is withheld.
+        available = [id_ for id_ in dict.fromkeys(available) if id_ in by_id and not by_id[id_].withheld]
         if not all(offer.replicas == 1 and offer.uuid == offer.gpu_uuid for offer in self._indexed):
             packed = self._context.settings.allocation_policy == "packed"
             return pick_shares(by_id, available, required, size, packed=packed)
         snapshot = self._context.inventory
         if self._affinities.links is not snapshot.links:
             self._affinities = Affinities(snapshot.gpus, snapshot.links)
-        return best_group(self._affinities, by_id.keys() & {*available, *required}, required, size)
+        return best_group(self._affinities, {*available, *required}, required, size)
 
     def allocate(self, ids: Sequence[str]) -> Grant:
         by_id = self._offers_by_id()
@@ -64,13 +65,11 @@ class Resource:
         if not ids:
             raise RefusedError(f"the request for {self.name} names no device.")
         uuids = list(dict.fromkeys(by_id[id_].uuid for id_ in ids))
-        delivery, settings = (
-            self._context.state.delivery.current,
-            self._context.state.settings.current.injection,
-        )
+        delivery = self._context.state.delivery.current
+        settings = self._context.state.settings.current.injection
         grant = make_grant(delivery, settings, uuids)
-        if Capability.GRAPHICS in settings.capabilities and not delivery.strategies & TOOLKIT_STRATEGIES:
-            grant.mounts += self._egl_profile(frozenset(delivery.plan.devices[uuid].minor for uuid in uuids))
+        if has_graphics(settings) and not delivery.strategies & TOOLKIT_STRATEGIES:
+            grant.mounts += self._egl_profile([delivery.plan.devices[uuid].minor for uuid in uuids])
         self._context.log.info("Allocated", resource=self.name, devices=",".join(ids))
         return grant
 
@@ -90,11 +89,9 @@ class Resource:
             self._indexed, self._by_id = offers, {id_: offer for offer in offers for id_ in offer.ids}
         return self._by_id
 
-    def _egl_profile(self, minors: frozenset[int]) -> list[Mount]:
+    def _egl_profile(self, minors: list[int]) -> list[Mount]:
         try:
-            if minors not in self._profiles:
-                self._profiles[minors] = visibility_profile(HostWriter(self._context.host), minors)
+            return [self._profiles.showing(minors)]
         except OSError as error:  # no reason to refuse a pod, which most likely only computes
             self._context.log.warning("EGL and Vulkan will list other pods' GPUs", reason=error)
             return []
-        return [self._profiles[minors]]

@@ -13,6 +13,7 @@ VERSION = "0.5.0"
 # Not `nvidia.com/gpu`: a name that two specs define is dropped by the runtime.
 KIND = "gpu-node-agent/gpu"
 FILE_NAME = "gpu-node-agent-gpu.json"
+ANNOTATION_PREFIX = "cdi.k8s.io/"
 
 
 def qualified(name: str) -> str:

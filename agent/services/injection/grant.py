@@ -7,6 +7,7 @@ from agent.model.devices import IMEX_CHANNEL_NODE
 from agent.model.injection import CDI_STRATEGIES, TOOLKIT_STRATEGIES, Delivery, Grant, Mount, Strategy
 from agent.model.paths import ContainerPath, HostPath
 from agent.services.injection import cdi
+from agent.services.injection.strategy import annotation_prefix
 from agent.settings.core import InjectionSettings
 
 UUIDS_VARIABLE = "ALLOCATED_GPU_UUIDS"
@@ -35,7 +36,7 @@ def make_grant(delivery: Delivery, settings: InjectionSettings, uuids: Sequence[
         if Strategy.CDI_CRI in strategies:
             grant.cdi_devices = qualified
         if Strategy.CDI_ANNOTATIONS in strategies:
-            key = f"{settings.cdi_annotation_prefix}nvidia-device-plugin_{uuid4()}"
+            key = f"{annotation_prefix(settings)}nvidia-device-plugin_{uuid4()}"
             grant.annotations[key] = ",".join(qualified)
 
     if Strategy.ENVVAR in strategies:

@@ -1,12 +1,16 @@
 """Keeps the CDI spec and the mount sources on disk in step with the inventory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
 from agent.host.blocking import off_loop
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
 from agent.log import Log
 from agent.model import problems
 from agent.model.driver import Driver
-from agent.model.findings import Finding
+from agent.model.findings import Finding, Severity
 from agent.model.injection import CDI_STRATEGIES, Delivery, Plan, Strategy
 from agent.model.inventory import Snapshot
 from agent.model.paths import HostPath, under
@@ -53,7 +57,7 @@ def decide(
     plan, findings = make_plan(snapshot, driver, settings, gds_files)
     strategies, objections = choose_strategies(settings, runtime)
     findings += objections
-    if settings.hook and not host.resolve(settings.hook):
+    if settings.hook and strategies & CDI_STRATEGIES and not host.resolve(settings.hook):
         findings.append(problems.HOOK_MISSING.found(f"The hook {settings.hook} does not exist on the host."))
     return plan, strategies, findings
 
@@ -63,22 +67,31 @@ def _deliver(
 ) -> tuple[Delivery, list[Finding]]:
     plan, strategies, findings = decide(host, snapshot, driver, runtime, settings)
     linked_mounts, targets = links.by_way_of_links(plan.mounts, driver.version)
+    plain, with_cdi = Strategy.PLAIN in strategies, bool(strategies & CDI_STRATEGIES)
 
-    # What was once handed out is kept current too: the containers of older pods restart with it.
-    try:
-        if settings.mask_cuda_compat:
+    if settings.mask_cuda_compat and (plain or with_cdi):
+        with _writing(links.DIRECTORY, findings, needed=True):
             HostWriter(host).directory(EMPTY_DIRECTORY)
-        if Strategy.PLAIN in strategies or host.resolve(links.DIRECTORY):
+    # What was once handed out is kept current too: the containers of older pods restart with it.
+    if plain or host.resolve(links.DIRECTORY):
+        with _writing(links.DIRECTORY, findings, needed=plain):
             links.retarget(host, targets)
-        directory = cdi_directory(settings, runtime)
-        others = [other for other in (*DEFAULT_CDI_DIRS, *runtime.cdi_dirs) if _has_spec(host, other)]
-        if strategies & CDI_STRATEGIES or others:
+    directory = cdi_directory(settings, runtime)
+    others = [other for other in (*DEFAULT_CDI_DIRS, *runtime.cdi_dirs) if _has_spec(host, other)]
+    if with_cdi or others:
+        with _writing(directory, findings, needed=with_cdi):
             _write_spec(host, cdi.render_spec(plan), directory, others)
+    return Delivery(plan, strategies, linked_mounts), list(dict.fromkeys(findings))
+
+
+@contextmanager
+def _writing(directory: HostPath, findings: list[Finding], *, needed: bool) -> Iterator[None]:
+    """A failure withholds the GPUs only if new pods need the files."""
+    try:
+        yield
     except OSError as error:
-        findings.append(
-            problems.INJECTION_NOT_WRITTEN.found(f"Cannot write {error.filename}: {error.strerror}.")
-        )
-    return Delivery(plan, strategies, linked_mounts), findings
+        finding = problems.INJECTION_NOT_WRITTEN.found(f"Cannot write in {directory}: {error.strerror}.")
+        findings.append(finding if needed else replace(finding, severity=Severity.WARNING, withholds=False))
 
 
 def _has_spec(host: Host, directory: HostPath) -> bool:

@@ -7,6 +7,7 @@ So replies name links, whose own names hold no version, and the agent retargets 
 
 import posixpath
 from collections.abc import Iterable
+from pathlib import Path
 
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
@@ -35,14 +36,22 @@ def by_way_of_links(
 
 def retarget(host: Host, links: dict[HostPath, HostPath]) -> None:
     writer = HostWriter(host)
+    earlier = [under(DIRECTORY, name) for name in host.names(DIRECTORY, "[!.]*")]
+    for link in earlier:
+        remove_stray_directory(writer.place(link))
     for link, source in links.items():
         writer.link(link, source)
     # A file that the new driver lacks must not keep an older pod's container from restarting.
-    for name in host.names(DIRECTORY, "[!.]*"):
-        link = under(DIRECTORY, name)
+    for link in earlier:
         if link not in links and not host.resolve(link):
             writer.write(_EMPTY_FILE, b"")
             writer.link(link, host.resolve(_EMPTY_FILE) or _EMPTY_FILE)
+
+
+def remove_stray_directory(path: Path) -> None:
+    """A runtime makes a directory where a mount's source is missing, and no rename can replace that."""
+    if path.is_dir() and not path.is_symlink():
+        path.rmdir()
 
 
 def _name(mount: Mount, version: str, taken: Iterable[HostPath]) -> str:

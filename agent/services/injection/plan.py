@@ -29,7 +29,6 @@ _OTHER_NAMES = {
     "libnvidia-allocator": "gbm/nvidia-drm_gbm.so",
 }
 _CONTROL_NODES = (devices.CONTROL_NODE, devices.UVM_NODE, devices.UVM_TOOLS_NODE, devices.MODESET_NODE)
-_WITH_A_SCREEN = frozenset({Capability.GRAPHICS, Capability.DISPLAY})
 
 
 def make_plan(
@@ -52,9 +51,17 @@ def make_plan(
         control_nodes=tuple(snapshot.nodes[path] for path in _CONTROL_NODES if path in snapshot.nodes),
         optional_nodes=optional_nodes,
         hooks=_hooks(driver, settings),
-        devices=dict(_devices(snapshot, graphics=bool(_WITH_A_SCREEN & set(settings.capabilities)))),
+        devices=dict(_devices(snapshot, graphics=has_graphics(settings))),
     )
     return plan, findings
+
+
+def has_graphics(settings: InjectionSettings) -> bool:
+    return Capability.GRAPHICS in settings.capabilities or Capability.DISPLAY in settings.capabilities
+
+
+def _capabilities(settings: InjectionSettings) -> set[Capability]:
+    return {*settings.capabilities, *([Capability.GRAPHICS] if has_graphics(settings) else [])}
 
 
 def _library_dirs(settings: InjectionSettings) -> list[str]:
@@ -66,11 +73,9 @@ def _library_dirs(settings: InjectionSettings) -> list[str]:
 
 
 def _library_mounts(driver: Driver, settings: InjectionSettings) -> Iterator[Mount]:
-    wanted = set(settings.capabilities)
-    if wanted & {Capability.VIDEO, *_WITH_A_SCREEN}:  # their libraries load the compute ones
+    wanted = _capabilities(settings)
+    if wanted & {Capability.VIDEO, Capability.GRAPHICS}:  # their libraries load the compute ones
         wanted.add(Capability.COMPUTE)
-    if Capability.DISPLAY in wanted:
-        wanted.add(Capability.GRAPHICS)
     for library in driver.libraries:
         if library.capability in wanted:
             names = [posixpath.join(library.subdirectory, library.soname)]
@@ -84,7 +89,7 @@ def _library_mounts(driver: Driver, settings: InjectionSettings) -> Iterator[Mou
 
 def _file_mounts(driver: Driver, settings: InjectionSettings) -> Iterator[Mount]:
     for file in driver.files:
-        if file.capability is None or file.capability in settings.capabilities:
+        if file.capability is None or file.capability in _capabilities(settings):
             yield Mount(file.path, file.target, file.writable)
             if settings.usr_local_nvidia and file.target.startswith("/usr/bin/"):
                 yield Mount(file.path, ContainerPath(_NVIDIA_DIR + file.target.removeprefix("/usr")))

@@ -5,6 +5,8 @@ from agent.model.findings import Finding
 from agent.model.injection import CDI_STRATEGIES, Strategy
 from agent.model.paths import HostPath
 from agent.model.runtime import Runtime
+from agent.services.injection.cdi import ANNOTATION_PREFIX
+from agent.services.runtime.releases import drops_cri_field
 from agent.settings.core import InjectionSettings
 
 _USUAL_CDI_DIR = HostPath("/var/run/cdi")
@@ -42,6 +44,11 @@ def cdi_directory(settings: InjectionSettings, runtime: Runtime) -> HostPath:
     )
 
 
+def annotation_prefix(settings: InjectionSettings) -> str:
+    """Another prefix addresses NVIDIA's runtime, which `auto` never counts on."""
+    return ANNOTATION_PREFIX if Strategy.AUTO in settings.strategies else settings.cdi_annotation_prefix
+
+
 def _runtime_reads(directory: HostPath, runtime: Runtime) -> bool:
     def spelled(path: str) -> str:
         return path.removeprefix("/var") if path.startswith("/var/run/") else path
@@ -60,6 +67,11 @@ def _objection(
             return None  # NVIDIA's runtime can act on them by itself
         if runtime.accepts_cdi is False:
             return f"{runtime.name} has CDI off, or is too old for it"
+        if strategy is Strategy.CDI_CRI and drops_cri_field(runtime):
+            return f"{runtime.name} {runtime.version} is too old for `cdi-cri`"
+        foreign = strategy is Strategy.CDI_ANNOTATIONS and annotation_prefix(settings) != ANNOTATION_PREFIX
+        if foreign and runtime.nvidia_is_default is False:
+            return f"{runtime.name} reads only annotations that start with {ANNOTATION_PREFIX}"
         directory = cdi_directory(settings, runtime)
         if runtime.source and not _runtime_reads(directory, runtime):
             return f"{runtime.name} does not read CDI specs from {directory}"

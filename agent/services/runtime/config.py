@@ -1,4 +1,4 @@
-"""The config files of containerd, CRI-O and NVIDIA's toolkit. One that cannot be parsed says nothing."""
+"""The config files of containerd, CRI-O and NVIDIA's toolkit. One that cannot be read says nothing."""
 
 import posixpath
 import tomllib
@@ -40,7 +40,8 @@ def cdi_dirs(value: Any) -> tuple[HostPath, ...]:
 def containerd_from_files(host: Host) -> Runtime | None:
     """Files can rule CDI out, but not in: the binary may be too old, or not restarted since."""
     for path in CONTAINERD_FILES:
-        if documents := list(_with_imports(host, path, set())):
+        documents = list(_with_imports(host, path, set()))
+        if documents and not any(map(_disables_cri, documents)):
             cri: Table = {}
             for document in documents:
                 for name in _CRI_TABLES:
@@ -87,6 +88,12 @@ def with_toolkit(host: Host, runtime: Runtime) -> Runtime:
     )
 
 
+def _disables_cri(document: Table) -> bool:
+    """As Docker's packages do. Such a containerd runs no pods."""
+    disabled = document.get("disabled_plugins")
+    return isinstance(disabled, list) and any(name in disabled for name in _CRI_TABLES)
+
+
 def _with_imports(host: Host, path: str, seen: set[str]) -> Iterator[Table]:
     document = _toml(host, path)
     resolved = host.resolve(path)
@@ -101,9 +108,10 @@ def _with_imports(host: Host, path: str, seen: set[str]) -> Iterator[Table]:
 
 
 def _toml(host: Host, path: str) -> Table | None:
+    content = host.read(path)
     try:
-        return tomllib.loads(host.text(path)) if host.resolve(path) else None
-    except (tomllib.TOMLDecodeError, RecursionError):
+        return None if content is None else tomllib.loads(content.decode("utf-8-sig", errors="replace"))
+    except (ValueError, RecursionError):
         return None
 
 

@@ -1,6 +1,5 @@
 """Finding the container runtime, asking it, and asking again when it restarts."""
 
-import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from agent.model.paths import HostPath
 from agent.model.runtime import Runtime
 from agent.services.runtime import config
 from agent.services.runtime.config import dig
+from agent.services.runtime.releases import SPECS_SINCE, release
 from agent.state.shared import State
 
 SOCKETS = (
@@ -24,9 +24,8 @@ SOCKETS = (
     "/run/containerd/containerd.sock",
     "/run/crio/crio.sock",
     "/run/cri-dockerd.sock",
+    "/run/k3s/cri-dockerd/cri-dockerd.sock",
 )
-# The first releases that read CDI specs of our version.
-_CDI_SINCE = {"containerd": (1, 7), "cri-o": (1, 25)}
 _POLL_SECONDS = 1
 
 
@@ -66,15 +65,14 @@ async def identify_runtime(host: Host) -> Runtime:
 
 def _from_answer(host: Host, socket: HostPath, answer: Answer) -> Runtime:
     runtime = Runtime(answer.name, answer.version or "unknown", socket)
-    release = re.match(r"v?(\d+)\.(\d+)", answer.version)
-    if answer.name not in _CDI_SINCE or release is None:
+    numbers = release(answer.version)
+    if answer.name not in SPECS_SINCE or numbers is None:
         return runtime
-    numbers = (int(release[1]), int(release[2]))
-    new_enough = numbers >= _CDI_SINCE[answer.name]
+    new_enough = numbers >= SPECS_SINCE[answer.name]
     if answer.name == "cri-o":  # it has no switch
         return config.with_crio_files(host, replace(runtime, accepts_cdi=new_enough))
     if not answer.config:
-        return runtime
+        return runtime if new_enough else replace(runtime, accepts_cdi=False)
 
     enabled = answer.config.get("enableCDI")
     handler = dig(
