@@ -15,6 +15,8 @@ class DriverState(StrEnum):
     READY = "ready"
     WAITING = "waiting"
     NO_GPU = "no-gpu"
+    RELEASING = "releasing"
+    RELEASED = "released"
 
 
 @dataclass(frozen=True, slots=True)

@@ -175,6 +175,69 @@ KUBELET_UNREACHABLE = Problem(
     "Check that the kubelet runs. If its directory is not /var/lib/kubelet, set the chart's kubeletDir.",
 )
 
+# The cluster
+
+PLUGIN_PAUSED = Problem(
+    "plugin-paused", INFO, "A label pauses a plugin.", "Remove the label, or set it to true."
+)
+GPUS_PAUSED = Problem(
+    "paused",
+    INFO,
+    "A label pauses the plugin that serves the GPUs.",
+    "Remove the label, or set it to true. If it is meant for NVIDIA's own pods, set pause.ignoreFalse.",
+    withholds=True,
+)
+DRIVER_RELEASED = Problem(
+    "driver-released",
+    INFO,
+    "The agent holds no handle on the driver, so that it can be unloaded.",
+    "Replace the driver, then restore the labels.",
+    withholds=True,
+)
+DRIVER_STILL_HELD = Problem(
+    "driver-still-held",
+    ERROR,
+    "The driver is to be released, but an NVML worker is stuck in the kernel and still holds it.",
+    "Reboot the node, if this lasts.",
+    withholds=True,
+)
+API_UNREACHABLE = Problem(
+    "api-unreachable",
+    WARNING,
+    "The API server cannot be reached. GPUs are still served.",
+    "Check the API server and the pod's network. The Node catches up by itself.",
+)
+API_REFUSED = Problem(
+    "api-refused",
+    ERROR,
+    "The API server refuses a request.",
+    "The evidence has its reason. Check NODE_NAME, the credentials and admission policies.",
+)
+RBAC_MISSING = Problem(
+    "rbac-missing",
+    ERROR,
+    "The agent's service account lacks a permission.",
+    "Grant it. The chart's roles have all that is needed.",
+)
+NODE_NAME_MISSING = Problem(
+    "node-name-missing",
+    ERROR,
+    "The agent does not know its Node's name, so it neither reads nor writes the Node.",
+    "Set NODE_NAME.",
+)
+NODE_CONTESTED = Problem(
+    "node-contested",
+    WARNING,
+    "Another writer keeps undoing the agent's changes to the Node, so the agent slows down.",
+    "Stop NVIDIA's feature discovery on this node, or set labeller.nodeLabels=false.",
+)
+NFD_OUTPUT_FAILED = Problem(
+    "nfd-output-failed",
+    WARNING,
+    "The feature file or the NodeFeature cannot be written.",
+    "Install Node Feature Discovery, or turn that output off.",
+)
+
 # The agent itself
 
 NOT_THE_ONLY_AGENT = Problem(

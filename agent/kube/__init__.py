@@ -1,0 +1,1 @@
+"""The Kubernetes API. Only this package imports kubernetes-asyncio."""

@@ -1,0 +1,125 @@
+"""Requests as plain JSON, each with a deadline."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from importlib import import_module
+from typing import Any, Literal, NamedTuple
+
+import anyio
+import orjson
+
+from agent import __version__
+from agent.kube.errors import ApiError
+
+Json = dict[str, Any]
+Verb = Literal["get", "list", "watch", "create", "update", "patch", "delete"]
+
+MERGE, STRATEGIC, JSON_PATCH = "merge-patch+json", "strategic-merge-patch+json", "json-patch+json"
+_METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
+_SECONDS = 15
+
+
+class Target(NamedTuple):
+    resource: str
+    """As RBAC names it, such as `nodes/status`."""
+    name: str = ""
+    namespace: str = ""
+    group_version: str = "v1"
+
+    @property
+    def path(self) -> str:
+        plural, _, subresource = self.resource.partition("/")
+        root = "apis" if "/" in self.group_version else "api"
+        namespace = ("namespaces", self.namespace) if self.namespace else ()
+        return "/" + "/".join(
+            filter(None, (root, self.group_version, *namespace, plural, self.name, subresource))
+        )
+
+
+class Api:
+    """Connects on first use. Every failure is an ApiError."""
+
+    def __init__(self, kubeconfig: str | None) -> None:
+        self.configured = bool(kubeconfig or os.environ.get("KUBERNETES_SERVICE_HOST"))
+        self._kubeconfig = kubeconfig
+        self._transport: Any = None
+        self._opening = anyio.Lock()
+
+    async def call(
+        self, verb: Verb, target: Target, body: object = None, *, content: str = "json", **query: str
+    ) -> Json:
+        async with self._response(verb, target, body, content, query, _SECONDS) as response:
+            answer: Json = orjson.loads(await response.read())
+            return answer
+
+    @asynccontextmanager
+    async def watch(self, target: Target, seconds: int, **query: str) -> AsyncIterator[AsyncIterator[Json]]:
+        """The server ends the watch after `seconds`. If it does not, the connection is dead."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
+        async with self._response("watch", target, None, "json", query, seconds + _SECONDS) as response:
+            yield _events(response)
+
+    async def close(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            with anyio.move_on_after(1, shield=True):
+                await transport.close()
+
+    @asynccontextmanager
+    async def _response(
+        self, verb: Verb, target: Target, body: object, content: str, query: dict[str, str], seconds: float
+    ) -> AsyncIterator[Any]:
+        headers = {
+            "Accept": "application/json",
+            "Content-Type": f"application/{content}",
+            "User-Agent": f"gpu-node-agent/{__version__}",
+        }
+        transport = await self._opened(verb, target)
+        try:
+            with anyio.fail_after(_SECONDS):
+                response = await transport.send(_METHODS.get(verb, "GET"), target.path, query, headers, body)
+            async with response:
+                with anyio.fail_after(seconds):
+                    if not response.ok:
+                        raise await _refusal(verb, target, response)
+                    yield response
+        except TimeoutError:
+            raise ApiError(verb, target.resource, "no answer in time") from None
+        except ApiError as error:
+            if error.status == 401:  # the token on disk may be newer than ours
+                await self.close()
+            raise
+        except (OSError, ValueError, import_module("aiohttp").ClientError) as error:
+            raise ApiError(verb, target.resource, str(error) or type(error).__name__) from error
+
+    async def _opened(self, verb: Verb, target: Target) -> Any:
+        async with self._opening:
+            try:
+                if self._transport is None:
+                    if not self.configured:
+                        raise LookupError("neither KUBECONFIG nor a service account is there")
+                    module = await anyio.to_thread.run_sync(import_module, "agent.kube.transport")
+                    self._transport = await module.Transport.open(self._kubeconfig)
+            except Exception as error:  # a bad kubeconfig fails in many ways
+                source = self._kubeconfig or "the service account"
+                raise ApiError(verb, target.resource, f"no credentials from {source}: {error}") from error
+            return self._transport
+
+
+async def _events(response: Any) -> AsyncIterator[Json]:
+    rest = b""
+    async for chunk in response.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in filter(None, lines):
+            yield orjson.loads(line)
+
+
+async def _refusal(verb: Verb, target: Target, response: Any) -> ApiError:
+    detail = response.reason or "no reason given"
+    with suppress(ValueError, LookupError, TypeError):
+        detail = orjson.loads(await response.read())["message"]
+    wait = response.headers.get("Retry-After", "")
+    return ApiError(
+        verb, target.resource, str(detail), response.status, min(60, int(wait)) if wait.isdecimal() else 0
+    )

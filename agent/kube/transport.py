@@ -1,0 +1,64 @@
+"""kubernetes-asyncio's credentials and transport, without its models.
+
+Importing the package in the usual way loads a class for every Kubernetes type, which would add half to
+the agent's memory. So its `__init__` modules are registered but never run. That leans on the package's
+layout, which is why its major version is pinned.
+"""
+
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from typing import Any
+
+_PACKAGE = "kubernetes_asyncio"
+
+
+def _register_unexecuted(name: str) -> None:
+    spec = find_spec(name)
+    if name not in sys.modules and spec:
+        sys.modules[name] = module = module_from_spec(spec)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
+
+
+for _part in ("", ".client", ".client.api", ".client.models", ".config"):
+    _register_unexecuted(_PACKAGE + _part)
+_client: Any = sys.modules[f"{_PACKAGE}.client"]
+_client.Configuration = import_module(f"{_PACKAGE}.client.configuration").Configuration
+_rest = import_module(f"{_PACKAGE}.client.rest")
+
+
+class Transport:
+    def __init__(self, configuration: Any) -> None:
+        self._configuration = configuration
+        self._rest = _rest.RESTClientObject(configuration)
+
+    @classmethod
+    async def open(cls, kubeconfig: str | None) -> "Transport":
+        configuration = _client.Configuration()
+        # Python 3.13 refuses the certificate chains of older managed clusters, which Go clients accept.
+        configuration.disable_strict_ssl_verification = True
+        if kubeconfig:
+            _client.ApiClient = import_module(f"{_PACKAGE}.client.api_client").ApiClient
+            await import_module(f"{_PACKAGE}.config.kube_config").load_kube_config(
+                kubeconfig, client_configuration=configuration, persist_config=False
+            )
+        else:
+            import_module(f"{_PACKAGE}.config.incluster_config").load_incluster_config(configuration)
+        # Python does not match NO_PROXY's address ranges, so a pod's proxy would get the API's traffic.
+        configuration.trust_env = bool(kubeconfig) and "KUBERNETES_SERVICE_HOST" not in os.environ
+        return cls(configuration)
+
+    async def send(
+        self, method: str, path: str, query: dict[str, str], headers: dict[str, str], body: Any
+    ) -> Any:
+        """An aiohttp response, whatever its status. The caller sets the deadline, and releases it."""
+        for credential in (await self._configuration.auth_settings()).values():
+            headers = headers | {credential["key"]: credential["value"].strip()}
+        url = self._configuration.host.rstrip("/") + path
+        return await self._rest.request(method, url, query, headers, body, _preload_content=False)
+
+    async def close(self) -> None:
+        await self._rest.close()

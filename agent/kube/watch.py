@@ -1,0 +1,104 @@
+"""Following one Node: list, then watch, and list again only when the server has forgotten our place."""
+
+import random
+from collections.abc import Callable
+
+import anyio
+
+from agent.kube.api import Api, Json, Target
+from agent.kube.errors import ApiError
+from agent.model.backoff import Backoff
+from agent.model.node import Condition, NodeView
+
+_NODES = Target("nodes")
+_WATCH_SECONDS = (300, 600)
+# A watch that ends sooner than this did not work, whatever its status was.
+_STEADY_SECONDS = 5
+_GONE = 410
+
+
+class NodeWatch:
+    def __init__(
+        self,
+        api: Api,
+        name: str,
+        on_node: Callable[[NodeView], None],
+        on_error: Callable[[ApiError | None], None],
+    ) -> None:
+        self._api = api
+        self._name = name
+        self._selector = f"metadata.name={name}"
+        self._on_node = on_node
+        self._on_error = on_error
+        self._version: str | None = None
+        self._retry = Backoff(0.5, 30)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._watch(self._version or await self._list())
+            except ApiError as error:
+                # An outage keeps our place. Without leave to watch, listing again is the next best thing.
+                if not error.is_outage:
+                    self._version = None
+                if error.status != _GONE:
+                    self._on_error(error)
+                await anyio.sleep(error.retry_after)
+            await anyio.sleep(self._retry.next())
+
+    async def _list(self) -> str:
+        listing = await self._api.call("list", _NODES, fieldSelector=self._selector)
+        if not listing.get("items"):
+            raise self._missing("list")
+        self._on_node(view_of(listing["items"][0]))
+        self._version = version = str(listing["metadata"]["resourceVersion"])
+        return version
+
+    async def _watch(self, version: str) -> None:
+        seconds = random.randint(*_WATCH_SECONDS)
+        async with self._api.watch(
+            _NODES, seconds, fieldSelector=self._selector, resourceVersion=version
+        ) as events:
+            self._on_error(None)
+            opened = anyio.current_time()
+            try:
+                async for event in events:
+                    self._handle(event["type"], event["object"])
+            finally:
+                if anyio.current_time() - opened > _STEADY_SECONDS:
+                    self._retry.reset()
+
+    def _handle(self, kind: str, found: Json) -> None:
+        if kind == "ERROR":
+            self._version = None
+            raise ApiError("watch", "nodes", found.get("message", ""), found.get("code"))
+        if kind == "DELETED":
+            raise self._missing("watch")
+        self._version = found["metadata"]["resourceVersion"]
+        if kind != "BOOKMARK":
+            self._on_node(view_of(found))
+
+    def _missing(self, verb: str) -> ApiError:
+        return ApiError(verb, "nodes", f"there is no Node named {self._name}; check NODE_NAME", 404)
+
+
+def view_of(node: Json) -> NodeView:
+    metadata, status = node["metadata"], node.get("status") or {}
+    return NodeView(
+        name=metadata["name"],
+        uid=metadata.get("uid", ""),
+        labels=metadata.get("labels") or {},
+        annotations=metadata.get("annotations") or {},
+        taints=tuple((node.get("spec") or {}).get("taints") or ()),
+        conditions={
+            condition["type"]: Condition(
+                {"True": True, "False": False}.get(condition["status"]),
+                condition.get("reason", ""),
+                condition.get("message", ""),
+                condition.get("lastTransitionTime"),
+            )
+            for condition in status.get("conditions") or ()
+        },
+        capacity=status.get("capacity") or {},
+        allocatable=status.get("allocatable") or {},
+    )

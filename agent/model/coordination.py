@@ -1,0 +1,39 @@
+"""What the Node's labels ask of the agent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent.model.node import PREFIX
+
+DEPLOY = "nvidia.com/gpu.deploy."
+RELEASE_LABEL = f"{PREFIX}release-driver"
+# What operators set by hand before they replace a driver.
+_MANUAL_RECIPE = ("container-toolkit", "device-plugin")
+
+
+@dataclass(frozen=True, slots=True)
+class Coordination:
+    """Each cause is a `label=value`."""
+
+    paused: Mapping[str, str] = field(default_factory=dict)
+    """By component, such as `device-plugin`."""
+    release: str | None = None
+
+
+def read_coordination(labels: Mapping[str, str], *, ignore_false: bool) -> Coordination:
+    deploy = {
+        key.removeprefix(DEPLOY): value for key, value in sorted(labels.items()) if key.startswith(DEPLOY)
+    }
+    off = [] if ignore_false else [name for name, value in deploy.items() if value == "false"]
+    # NVIDIA's managers add their marker to a value of the user's: `mine_paused-for-driver-upgrade`.
+    paused = {
+        name: f"{DEPLOY}{name}={value}"
+        for name, value in deploy.items()
+        if name in off or "paused-for-" in value
+    }
+    causes = [cause for cause in paused.values() if cause.endswith("paused-for-driver-upgrade")]
+    if all(name in off for name in _MANUAL_RECIPE):
+        causes.append(" and ".join(paused[name] for name in _MANUAL_RECIPE))
+    if labels.get(RELEASE_LABEL) == "true":
+        causes.append(f"{RELEASE_LABEL}=true")
+    return Coordination(paused, causes[0] if causes else None)

@@ -1,0 +1,75 @@
+"""The agent's own Node: what is on it, and what the agent wants there."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+PREFIX = "gpu-node-agent/"
+MAX_LABEL = 63
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    status: bool | None
+    reason: str
+    message: str
+    since: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeView:
+    """The parts that the agent acts on. A heartbeat changes none of them, and so wakes nobody."""
+
+    name: str
+    uid: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Mapping[str, Any], ...] = ()
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
+    capacity: Mapping[str, str] = field(default_factory=dict)
+    allocatable: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """All that one owner wants on the Node. What it wished for before and no longer does is removed."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    default_labels: Mapping[str, str] = field(default_factory=dict)
+    """Written only where missing. Another writer's value stands."""
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
+    taints: Mapping[str, str] = field(default_factory=dict)
+    """By key, the value of a NoSchedule taint."""
+    lifted_taints: frozenset[str] = frozenset()
+    """Keys of other people's taints that are there for the agent to remove."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """The pod that an Event is about."""
+
+    namespace: str
+    name: str
+    uid: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+    pod: Subject | None = None
+    """None for an Event on the Node."""
+
+
+def label_value(text: str, suffix: str = "") -> str:
+    """As NVIDIA's feature discovery cleans text, and then always valid: cut to fit, with `suffix` whole."""
+    cleaned = "-".join(re.sub(r"[^A-Za-z0-9._ -]", "", text).split()).lstrip("._-")
+    return (cleaned[: max(0, MAX_LABEL - len(suffix))] + suffix)[:MAX_LABEL].strip("._-")
+
+
+def reason_of(code: str) -> str:
+    """`driver-missing` as Kubernetes spells reasons: `DriverMissing`."""
+    return "".join(word.capitalize() for word in re.split(r"[^A-Za-z0-9]+", code))

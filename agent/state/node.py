@@ -1,0 +1,39 @@
+"""What is waiting to be said on the Node. It is kept here while the API server is away."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent.model.node import Event, Wish
+from agent.state.bus import Bus, Cell
+
+MAX_PENDING_EVENTS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    by_owner: Mapping[str, Wish] = field(default_factory=dict)
+
+
+class WishTable(Cell[Wishes]):
+    def wish(self, owner: str, wish: Wish) -> None:
+        self.set(Wishes({**self.current.by_owner, owner: wish}))
+
+
+class Outbox:
+    """Events that are not sent yet. Equal ones merge, and beyond the limit the oldest give way."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._pending: dict[Event, None] = {}
+
+    def post(self, event: Event) -> None:
+        self._pending[event] = None
+        if len(self._pending) > MAX_PENDING_EVENTS:
+            self.done(next(iter(self._pending)))
+        self._bus.publish(event)
+
+    def oldest(self) -> Event | None:
+        return next(iter(self._pending), None)
+
+    def done(self, event: Event) -> None:
+        self._pending.pop(event, None)
