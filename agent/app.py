@@ -5,6 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import anyio
 
@@ -13,12 +14,19 @@ from agent.errors import FatalError
 from agent.host.blocking import off_loop
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
+from agent.kube.api import Api
 from agent.log import Log
 from agent.model import problems
+from agent.model.node import Wish
 from agent.model.paths import RUN_DIR, under
+from agent.plugin import Context, Plugin
 from agent.registry import load_plugin, plugin_options
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.injection.injector import keep_deliverable
+from agent.services.node.events import EventSender
+from agent.services.node.follow import follow_node
+from agent.services.node.status import NodeStatus
+from agent.services.node.writer import NodeWriter
 from agent.services.runtime.probe import follow_runtime
 from agent.settings.load import Loaded
 from agent.state.plugins import Phase
@@ -27,6 +35,10 @@ from agent.supervisor import first_cause, host_plugin, keep_running
 
 _LOCK = under(RUN_DIR, "lock")
 _LOCK_POLL_SECONDS = 0.25
+# The Node's labels may forbid touching the driver. But GPUs are served with the API server down too.
+_NODE_SECONDS = 3
+
+Start = Callable[[str, Callable[[], Awaitable[None]]], None]
 
 log = Log("agent")
 
@@ -47,6 +59,27 @@ async def run_agent(loaded: Loaded) -> None:
 
 
 async def _serve_node(state: State, host: Host) -> None:
+    plugins = _enabled_plugins(state)
+    api = Api(state.settings.current.kubeconfig)
+    lock = await _be_the_only_agent(state, host)
+    try:
+        async with anyio.create_task_group() as tasks:
+
+            def start(name: str, service: Callable[[], Awaitable[None]]) -> None:
+                tasks.start_soon(keep_running, state, name, service)
+
+            start("runtime", partial(follow_runtime, state, host))
+            await _join_cluster(state, api, start)
+            start("driver", DriverWatcher(state, host).run)
+            start("injection", partial(keep_deliverable, state, host))
+            for plugin in plugins:
+                tasks.start_soon(host_plugin, plugin, Context(plugin.name, state, host, api))
+    finally:
+        await api.close()
+        os.close(lock)  # last, so that a successor finds our sockets and workers gone
+
+
+def _enabled_plugins(state: State) -> list[Plugin[Any]]:
     plugins = []
     for name in plugin_options():
         if getattr(state.settings.current, name).enabled:
@@ -54,21 +87,24 @@ async def _serve_node(state: State, host: Host) -> None:
             state.plugins.update(name, serving=frozenset() if plugin.serves_devices else None)
         else:
             state.plugins.update(name, phase=Phase.DISABLED)
-    services: dict[str, Callable[[], Awaitable[None]]] = {
-        "driver": DriverWatcher(state, host).run,
-        "runtime": partial(follow_runtime, state, host),
-        "injection": partial(keep_deliverable, state, host),
-    }
+            state.wishes.wish(name, Wish())  # what it once wrote on the Node goes
+    return plugins
 
-    lock = await _be_the_only_agent(state, host)
-    try:
-        async with anyio.create_task_group() as tasks:
-            for name, service in services.items():
-                tasks.start_soon(keep_running, state, name, service)
-            for plugin in plugins:
-                tasks.start_soon(host_plugin, state, host, plugin)
-    finally:
-        os.close(lock)  # last, so that a successor finds our sockets and workers gone
+
+async def _join_cluster(state: State, api: Api, start: Start) -> None:
+    name = state.settings.current.node_name
+    if not api.configured:
+        log.info("No API server is configured, so the Node is neither read nor written")
+    elif not name:
+        state.findings.report("kube", [problems.NODE_NAME_MISSING.found()])
+    else:
+        tried = anyio.Event()
+        start("node watch", partial(follow_node, state, api, name, tried))
+        start("node status", NodeStatus(state).run)
+        start("node writer", NodeWriter(state, api).run)
+        start("events", EventSender(state, api).run)
+        with anyio.move_on_after(_NODE_SECONDS):
+            await tried.wait()
 
 
 async def _serve_http(state: State) -> None:

@@ -5,14 +5,27 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from agent.host.tree import Host
+from agent.kube.api import Api
 from agent.log import Log
 from agent.model.findings import Finding, Problem, Severity
 from agent.model.inventory import Snapshot
+from agent.model.node import Event, Wish
 from agent.settings.types import PluginSettings
 from agent.state.offers import Offers
 from agent.state.shared import State
 
-__all__ = ["Context", "Finding", "Offers", "Plugin", "PluginSettings", "Problem", "Severity", "Snapshot"]
+__all__ = [
+    "Context",
+    "Event",
+    "Finding",
+    "Offers",
+    "Plugin",
+    "PluginSettings",
+    "Problem",
+    "Severity",
+    "Snapshot",
+    "Wish",
+]
 
 S = TypeVar("S", bound=PluginSettings)
 
@@ -20,11 +33,12 @@ S = TypeVar("S", bound=PluginSettings)
 class Context(Generic[S]):
     """All that a plugin gets. Built-in plugins get the same."""
 
-    def __init__(self, name: str, state: State, host: Host) -> None:
+    def __init__(self, name: str, state: State, host: Host, api: Api) -> None:
         self.name = name
         self.state = state
         self.bus = state.bus
         self.host = host
+        self.api = api
         self.log = Log(name)
 
     @property
@@ -45,6 +59,14 @@ class Context(Generic[S]):
         """Replace this plugin's findings on `topic`. They outlast a crash of the plugin."""
         self.state.findings.report(f"{self.name}/{topic}", findings)
 
+    def wish(self, wish: Wish) -> None:
+        """Replace what this plugin wants on the Node. Until the first call, what it wrote before stays."""
+        self.state.wishes.wish(self.name, wish)
+
+    def announce(self, event: Event) -> None:
+        """For what happens once. A finding gets its Event on the Node by itself."""
+        self.state.events.post(event)
+
     def serving(self, resources: Iterable[str]) -> None:
         """Say which resources the kubelet is hearing of from this plugin. Readiness follows from it."""
         self.state.plugins.update(self.name, serving=frozenset(resources))
@@ -58,3 +80,5 @@ class Plugin(Generic[S]):
     """Runs until it is cancelled. If it raises, it is called again after a back-off."""
     serves_devices: bool = False
     """The agent is then not ready until the plugin has called `serving`."""
+    paused_by: str | None = None
+    """The component whose `nvidia.com/gpu.deploy.<component>` label pauses it."""

@@ -6,10 +6,10 @@ from typing import Any
 import anyio
 
 from agent.errors import FatalError
-from agent.host.tree import Host
 from agent.log import Log
 from agent.model import problems
 from agent.model.backoff import Backoff
+from agent.model.coordination import Coordination
 from agent.plugin import Context, Plugin
 from agent.state.plugins import Phase
 from agent.state.shared import State
@@ -57,7 +57,10 @@ async def keep_running(
             return
 
 
-async def host_plugin(state: State, host: Host, plugin: Plugin[Any]) -> None:
+async def host_plugin(plugin: Plugin[Any], context: Context[Any]) -> None:
+    """Runs the plugin whenever no label pauses it."""
+    state, owner = context.state, f"{plugin.name}/pause"
+
     def on_phase(phase: Phase) -> None:
         restarts = state.plugins.current.by_name[plugin.name].restarts + (phase is Phase.RESTARTING)
         serving = frozenset[str]() if plugin.serves_devices else None
@@ -65,11 +68,27 @@ async def host_plugin(state: State, host: Host, plugin: Plugin[Any]) -> None:
 
     async def run() -> None:
         try:
-            await plugin.run(Context(plugin.name, state, host))
+            await plugin.run(context)
         except SystemExit as exit_:
             raise RuntimeError(f"it tried to end the agent with sys.exit({exit_.code!r})") from exit_
 
-    await keep_running(state, plugin.name, run, on_phase)
+    def pause() -> str | None:
+        return state.coordination.current.paused.get(plugin.paused_by or "")
+
+    problem = problems.GPUS_PAUSED if plugin.serves_devices else problems.PLUGIN_PAUSED
+    with state.bus.subscribe(Coordination) as changes:
+        while True:
+            while cause := pause():
+                on_phase(Phase.PAUSED)
+                state.findings.report(f"supervisor/{plugin.name}")
+                state.findings.report(owner, [problem.found(f"{plugin.name} is paused by {cause}.")])
+                await changes.wait()
+            state.findings.report(owner)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(keep_running, state, plugin.name, run, on_phase)
+                while not pause():
+                    await changes.wait()
+                tasks.cancel_scope.cancel()
 
 
 def first_cause(error: BaseException) -> BaseException:

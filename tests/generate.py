@@ -18,7 +18,7 @@ from agent.settings.upstream import ALIASES
 
 ROOT = Path(__file__).parents[1]
 # The chart sets these itself.
-NOT_IN_CHART = ("configFile", "hostRoot", "nodeName")
+NOT_IN_CHART = ("configFile", "hostRoot", "nodeName", "namespace", "kubeconfig")
 
 
 def full_model():

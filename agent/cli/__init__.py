@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "Run the agent",
     "status": "Show what the running agent sees",
     "doctor": "Diagnose this node, changing nothing",
+    "labels": "Print the labels that this node would get",
     "config": "Check a config file, or show the settings in force",
     "demo": "Watch the agent serve a simulated node",
     "sim": "Make a simulated GPU node, and break it",

@@ -20,6 +20,7 @@ WRITABLE = (
     f"{RUN_DIR}/*",
     "*/gpu-node-agent-*.json",  # CDI specs
     "*/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
+    "*/features.d/*",  # NFD's feature file, if one is configured
     "*/dev/nvidia*",
     "/dev/char/[0-9]*:[0-9]*",
 )

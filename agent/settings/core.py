@@ -13,6 +13,7 @@ from agent.settings.types import CommaSeparated, PathOnHost, Section
 
 ENV_PREFIX = "GPU_AGENT_"
 MigStrategy = Literal["none", "single", "mixed"]
+_OBJECT_NAME = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$"
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -96,6 +97,24 @@ class InjectionSettings(Section):
         return self
 
 
+class PauseSettings(Section):
+    ignore_false: bool = Field(
+        False,
+        description="Run despite nvidia.com/gpu.deploy.*=false, where that keeps NVIDIA's own pods off.",
+    )
+
+
+class ReadinessSettings(Section):
+    startup_taint: str | None = Field(
+        None,
+        pattern=r"^([a-z0-9]([a-z0-9.-]*[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$",
+        description="The key of a taint that new nodes start with. It is lifted once GPUs are on offer.",
+    )
+    deadline: float = Field(
+        900, gt=0, description="Seconds without a GPU on offer until the condition says Failed."
+    )
+
+
 class Settings(BaseSettings):
     """When loaded, it also has one section for each plugin, under the plugin's name."""
 
@@ -113,13 +132,17 @@ class Settings(BaseSettings):
     host_root: Path | None = Field(
         None, description="Where the node's / is. Unset: /host if it exists, or /."
     )
-    node_name: str | None = Field(None, description="The name of this Node.")
+    node_name: str | None = Field(None, pattern=_OBJECT_NAME, description="The name of this Node.")
+    namespace: str = Field("default", pattern=_OBJECT_NAME, description="The agent's own namespace.")
+    kubeconfig: str | None = Field(None, description="A kubeconfig file. Unset: the pod's service account.")
     mig_strategy: MigStrategy = Field("none", description="How MIG devices are offered.")
     log: LogSettings = LogSettings()
     http: HttpSettings = HttpSettings()
     kubelet: KubeletSettings = KubeletSettings()
     driver: DriverSettings = DriverSettings()
     injection: InjectionSettings = InjectionSettings()
+    pause: PauseSettings = PauseSettings()
+    readiness: ReadinessSettings = ReadinessSettings()
 
     @property
     def host(self) -> Path:

@@ -22,9 +22,11 @@ class Alias:
 
 
 ALIASES = (
-    Alias("config_file", "--config-file", "CONFIG_FILE"),
+    Alias("config_file", "--config-file", "CONFIG_FILE GFD_CONFIG_FILE"),
     Alias("node_name", "--node-name", "NODE_NAME"),
-    Alias("mig_strategy", "--mig-strategy", "MIG_STRATEGY", "flags.migStrategy"),
+    Alias("namespace", "--namespace", "NAMESPACE"),
+    Alias("kubeconfig", "--kubeconfig", "KUBECONFIG"),
+    Alias("mig_strategy", "--mig-strategy", "MIG_STRATEGY GFD_MIG_STRATEGY", "flags.migStrategy"),
     Alias("kubelet.socket", "--kubelet-socket", "KUBELET_SOCKET"),
     Alias(
         "driver.root", "--driver-root --nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot"
@@ -33,7 +35,7 @@ ALIASES = (
     Alias(
         "driver.fail_on_init_error",
         "--fail-on-init-error",
-        "FAIL_ON_INIT_ERROR",
+        "FAIL_ON_INIT_ERROR GFD_FAIL_ON_INIT_ERROR",
         "flags.failOnInitError",
         switch=True,
     ),
@@ -70,6 +72,23 @@ ALIASES = (
         "SHARED_DEVICES_ALLOCATION_POLICY",
         "flags.plugin.sharedDevicesAllocationPolicy",
     ),
+    Alias(
+        "labeller.node_feature",
+        "--use-node-feature-api",
+        "GFD_USE_NODE_FEATURE_API USE_NODE_FEATURE_API",
+        "flags.useNodeFeatureAPI",
+        switch=True,
+    ),
+    Alias("labeller.feature_file", "--output-file --output -o", "GFD_OUTPUT_FILE", "flags.gfd.outputFile"),
+    Alias(
+        "labeller.no_timestamp", "--no-timestamp", "GFD_NO_TIMESTAMP", "flags.gfd.noTimestamp", switch=True
+    ),
+    Alias(
+        "labeller.machine_type_file",
+        "--machine-type-file",
+        "GFD_MACHINE_TYPE_FILE",
+        "flags.gfd.machineTypeFile",
+    ),
     Alias(None, "--device-discovery-strategy", "DEVICE_DISCOVERY_STRATEGY", "flags.deviceDiscoveryStrategy"),
     Alias(
         None,
@@ -83,6 +102,11 @@ ALIASES = (
         "NVIDIA_CDI_HOOK_PATH NVIDIA_CTK_PATH",
         "flags.plugin.nvidiaCTKPath",
     ),
+    Alias(None, "--oneshot", "GFD_ONESHOT", "flags.gfd.oneshot", switch=True),
+    Alias(None, "--sleep-interval", "GFD_SLEEP_INTERVAL", "flags.gfd.sleepInterval"),
+    Alias(None, "--kube-api-qps", "KUBE_API_QPS"),
+    Alias(None, "--kube-api-burst", "KUBE_API_BURST"),
+    Alias(None, "--pod-name"),
     Alias(None, "--cdi-feature-flags", "CDI_FEATURE_FLAGS"),
     Alias(None, "--cdi-disable-hooks", "CDI_DISABLE_HOOKS"),
     Alias(None, "--mps-root", "MPS_ROOT", "flags.mpsRoot"),

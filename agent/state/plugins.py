@@ -12,6 +12,7 @@ class Phase(StrEnum):
     DISABLED = "disabled"
     WAITING = "waiting"
     RUNNING = "running"
+    PAUSED = "paused"
     RESTARTING = "restarting"
     FINISHED = "finished"
 

@@ -4,4 +4,6 @@ from agent.plugin import Plugin
 from agent.plugins.device_plugin.serve import serve_resources
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 
-plugin = Plugin("device_plugin", DevicePluginSettings, serve_resources, serves_devices=True)
+plugin = Plugin(
+    "device_plugin", DevicePluginSettings, serve_resources, serves_devices=True, paused_by="device-plugin"
+)

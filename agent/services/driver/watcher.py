@@ -1,4 +1,4 @@
-"""Keeps the inventory true while drivers come, go and change."""
+"""Keeps the inventory true while drivers come, go and change, and lets go of the driver when asked."""
 
 import anyio
 
@@ -6,9 +6,13 @@ from agent.errors import FatalError
 from agent.host.blocking import off_loop
 from agent.host.tree import Host
 from agent.log import Log
+from agent.model import problems
 from agent.model.backoff import Backoff
+from agent.model.coordination import Coordination
 from agent.model.driver import Flaw
+from agent.model.findings import Finding
 from agent.model.inventory import DriverState, Snapshot
+from agent.services.driver.farewell import Farewell
 from agent.services.driver.survey import Surveyor
 from agent.settings.core import DriverSettings
 from agent.state.shared import State
@@ -24,15 +28,49 @@ class DriverWatcher:
     def __init__(self, state: State, host: Host) -> None:
         self._state = state
         self._surveyor = Surveyor(host)
+        self._farewell = Farewell(host)
         self._recovered = False
 
     async def run(self) -> None:
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._probe_suspects)
-                await self._follow()
+            while True:
+                if not self._release_cause():
+                    async with anyio.create_task_group() as tasks:
+                        tasks.start_soon(self._follow)
+                        tasks.start_soon(self._probe_suspects)
+                        await self._until_asked(to_release=True)
+                        tasks.cancel_scope.cancel()
+                await self._release()
         finally:
             await self._surveyor.close()
+
+    def _release_cause(self) -> str | None:
+        return self._state.coordination.current.release or self._farewell.cause(
+            self._state.inventory.current.driver
+        )
+
+    async def _until_asked(self, *, to_release: bool) -> None:
+        with self._state.bus.subscribe(Coordination) as changes:
+            while bool(self._release_cause()) != to_release:
+                await changes.wait(_POLL_SECONDS)
+
+    async def _release(self) -> None:
+        def say(state: DriverState, finding: Finding) -> None:
+            kept = self._state.inventory.current
+            self._publish(Snapshot(state, cards=kept.cards, gpus=kept.gpus, findings=(finding,)))
+
+        while cause := self._release_cause():
+            if await self._surveyor.close(_POLL_SECONDS):
+                say(
+                    DriverState.RELEASED,
+                    problems.DRIVER_RELEASED.found(f"The agent has let go of the driver: {cause}."),
+                )
+                await self._until_asked(to_release=False)
+            else:
+                pids = ", ".join(str(worker.process.pid) for worker in self._surveyor.workers.alive())
+                say(
+                    DriverState.RELEASING, problems.DRIVER_STILL_HELD.found(evidence=[f"process IDs: {pids}"])
+                )
 
     async def _follow(self) -> None:
         # NVML can begin to work with no file to show for it, so a failure is also retried on a timer.
@@ -40,7 +78,12 @@ class DriverWatcher:
         while True:
             settings = self._state.settings.current.driver
             snapshot = await self._surveyor.survey(settings)
-            self._publish(snapshot, settings)
+            if settings.fail_on_init_error and snapshot.driver is None:
+                cause = snapshot.findings[0]
+                raise FatalError(
+                    f"{cause.code}: {cause.message} Exiting, because FAIL_ON_INIT_ERROR is true."
+                )
+            self._publish(snapshot)
             if snapshot.state is DriverState.READY:
                 retry.reset()
             patience = {DriverState.READY: _RESCAN_SECONDS, DriverState.NO_GPU: None}
@@ -68,10 +111,7 @@ class DriverWatcher:
             if self._surveyor.session and await self._surveyor.session.probe_suspects():
                 self._recovered = True
 
-    def _publish(self, snapshot: Snapshot, settings: DriverSettings) -> None:
-        if settings.fail_on_init_error and snapshot.driver is None:
-            cause = snapshot.findings[0]
-            raise FatalError(f"{cause.code}: {cause.message} Exiting, because FAIL_ON_INIT_ERROR is true.")
+    def _publish(self, snapshot: Snapshot) -> None:
         _log_transition(self._state.inventory.current, snapshot)
         self._state.findings.report("driver", snapshot.findings)
         self._state.inventory.set(snapshot)

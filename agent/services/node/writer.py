@@ -1,0 +1,92 @@
+"""The one writer of the Node. It writes only differences, so an idle agent writes nothing."""
+
+from collections import deque
+from datetime import UTC, datetime
+
+import anyio
+
+from agent.kube.api import JSON_PATCH, Api, Target
+from agent.kube.errors import ApiError
+from agent.kube.patches import Patch, next_patch
+from agent.model import problems
+from agent.model.backoff import Backoff
+from agent.model.node import NodeView
+from agent.state.bus import Subscription
+from agent.state.node import Wishes
+from agent.state.shared import State
+
+# How long to wait for the watch to show our own write, before comparing again.
+_ECHO_SECONDS = 5
+# The same patch this often within the window means that somebody keeps undoing it.
+_CONTEST_WRITES, _CONTEST_SECONDS = 5, 60
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class NodeWriter:
+    def __init__(self, state: State, api: Api) -> None:
+        self._state = state
+        self._api = api
+        self._retry = Backoff(0.5, 30)
+        self._recent: deque[tuple[float, Wishes, str]] = deque(maxlen=4 * _CONTEST_WRITES)
+
+    async def run(self) -> None:
+        with self._state.bus.subscribe(NodeView, Wishes) as changes:
+            while True:
+                node, wishes = self._state.node.current, self._state.wishes.current
+                patch = next_patch(node, wishes.by_owner, timestamp()) if node else None
+                if node is None or patch is None:
+                    self._state.findings.report("kube/write")
+                    await self._rest(changes)
+                elif self._is_contested(patch, wishes):
+                    await self._stand_back(changes, patch, wishes)
+                else:
+                    await self._write(changes, node, patch, wishes)
+
+    async def _write(self, changes: Subscription, node: NodeView, patch: Patch, wishes: Wishes) -> None:
+        try:
+            await self._api.call(
+                "patch", Target(patch.resource, node.name), patch.body, content=patch.content
+            )
+        except ApiError as error:
+            # A failed `test` only means that the taints changed under us.
+            if not (
+                patch.content == JSON_PATCH and error.status == 422 and "policy" not in error.detail.lower()
+            ):
+                self._state.findings.report("kube/write", [error.finding()])
+            await anyio.sleep(error.retry_after + self._retry.next())
+            return
+        self._retry.reset()
+        self._recent.append((anyio.current_time(), wishes, _subject(patch)))
+        with anyio.move_on_after(_ECHO_SECONDS):
+            while self._state.node.current is node:
+                await changes.wait()
+
+    def _is_contested(self, patch: Patch, wishes: Wishes) -> bool:
+        since = anyio.current_time() - _CONTEST_SECONDS
+        repeats = [
+            when for when, was, subject in self._recent if was is wishes and subject == _subject(patch)
+        ]
+        return sum(when > since for when in repeats) >= _CONTEST_WRITES
+
+    async def _stand_back(self, changes: Subscription, patch: Patch, wishes: Wishes) -> None:
+        message = f"Another writer keeps changing {_subject(patch)} on the Node."
+        self._state.findings.report("kube/contest", [problems.NODE_CONTESTED.found(message)])
+        with anyio.move_on_after(_CONTEST_SECONDS):
+            while self._state.wishes.current is wishes:
+                await changes.wait()
+
+    async def _rest(self, changes: Subscription) -> None:
+        contested = any(f.code == problems.NODE_CONTESTED.code for f in self._state.findings.current.all)
+        if not await changes.wait(_CONTEST_SECONDS if contested else None):
+            self._state.findings.report("kube/contest")
+
+
+def _subject(patch: Patch) -> str:
+    if patch.content == JSON_PATCH:
+        return "the taints"
+    if "status" in patch.body:
+        return ", ".join(condition["type"] for condition in patch.body["status"]["conditions"])
+    return ", ".join([key for part in patch.body["metadata"].values() for key in part][:3])
