@@ -69,6 +69,18 @@ serviceAccount:
   name: ""
   annotations: {}
 
+rbac:
+  create: true
+  # Grant NodeFeatures, where a config file asks for them. settings.labeller.nodeFeature implies this.
+  nodeFeatures: false
+
+# Lets each agent change only its own Node, and only its own keys there.
+admissionPolicy:
+  # auto: from Kubernetes 1.30, whose tokens name their pod's node.
+  enabled: auto
+  # Regular expressions for the labels, annotations, conditions and taints of third-party plugins.
+  extraKeys: []
+
 openshift:
   # Lets the agent use the privileged SecurityContextConstraints. auto: if the cluster has that API.
   scc: auto

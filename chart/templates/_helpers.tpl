@@ -27,6 +27,24 @@ labels:
   {{- include "agent.labels" . | nindent 2 }}
 {{- end -}}
 
+{{/* Two releases of one name, in two namespaces, must not share their cluster-wide objects. */}}
+{{- define "agent.clusterName" -}}
+{{- $name := include "agent.name" . -}}
+{{- ternary $name (printf "%s.%s" $name .Release.Namespace) (eq $name .Release.Namespace) -}}
+{{- end -}}
+
+{{- define "agent.clusterMetadata" -}}
+name: {{ include "agent.clusterName" . }}
+labels:
+  {{- include "agent.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "agent.subject" -}}
+- kind: ServiceAccount
+  name: {{ include "agent.serviceAccount" . }}
+  namespace: {{ .Release.Namespace | quote }}
+{{- end -}}
+
 {{- define "agent.image" -}}
 {{- with .Values.image -}}
 {{- if .digest -}}

@@ -3,6 +3,10 @@
 {{- if include "agent.needsScc" . -}}
   {{- $_ := set $annotations "openshift.io/required-scc" "privileged" -}}
 {{- end -}}
+{{- $tolerations := .Values.tolerations | default list -}}
+{{- with dig "readiness" "startupTaint" "" $settings -}}
+  {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -31,10 +35,14 @@ spec:
       hostPID: true
       # A Service called gpu-agent would otherwise add variables that look like settings.
       enableServiceLinks: false
-      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
+      {{- range $key := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" }}
       {{- if get $.Values $key }}
       {{- pick $.Values $key | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- with $tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: agent

@@ -18,7 +18,5 @@ roleRef:
   kind: Role
   name: {{ include "agent.name" . }}
 subjects:
-  - kind: ServiceAccount
-    name: {{ include "agent.serviceAccount" . }}
-    namespace: {{ .Release.Namespace | quote }}
+  {{- include "agent.subject" . | nindent 2 }}
 {{- end }}

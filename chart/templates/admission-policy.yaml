@@ -1,0 +1,104 @@
+{{- $wanted := toString .Values.admissionPolicy.enabled -}}
+{{- if or (eq $wanted "true") (and (eq $wanted "auto") (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version)) }}
+{{- $ours := concat (list
+      "gpu-node-agent/.+"
+      "GPUReady"
+      "nvidia[.]com/(cuda[.].+|vgpu[.].+|mig-.+|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy))"
+      "nvidia[.]com/gpu[.](present|product|count|memory|replicas|sharing-strategy|family|machine|mode|clique)"
+      "nvidia[.]com/gpu[.](multiprocessors|(compute|slices|engines)[.].+)"
+    ) .Values.admissionPolicy.extraKeys }}
+{{- $startupTaint := dig "readiness" "startupTaint" "" .Values.settings | default "" }}
+# One stolen agent token must be worth no more than the node that it was taken from.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "agent.clusterMetadata" . | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes, nodes/status]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [events]
+      - apiGroups: [nfd.k8s-sigs.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [nodefeatures]
+  matchConditions:
+    - name: from-the-agent
+      expression: >-
+        request.userInfo.username ==
+        'system:serviceaccount:{{ .Release.Namespace }}:{{ include "agent.serviceAccount" . }}'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: kind
+      expression: request.resource.resource
+    - name: ours
+      expression: {{ printf "^(%s)$" (join "|" $ours) | toJson | quote }}
+    - name: now
+      expression: dyn(object)
+    - name: before
+      expression: dyn(oldObject)
+    {{- /* For each part of a Node that the agent has keys in: as it will be, and as it was. */}}
+    {{- range $name, $path := dict "labels" "metadata.?labels" "annotations" "metadata.?annotations" }}
+    - name: {{ $name }}
+      expression: "[variables.now, variables.before].map(n, n == null ? {} : n.{{ $path }}.orValue({}))"
+    {{- end }}
+    - name: conditions
+      expression: >-
+        [variables.now, variables.before].map(n,
+          n.?status.?conditions.orValue([]).filter(c, !c.type.matches(variables.ours)))
+    - name: taints
+      expression: >-
+        [variables.now, variables.before].map(n,
+          n.?spec.?taints.orValue([]).filter(t, !t.key.matches(variables.ours)))
+  validations:
+    - expression: variables.kind != 'nodes' || request.name == variables.node
+      message: gpu-node-agent may change only the Node that its pod runs on
+    {{- range list "labels" "annotations" }}
+    - expression: >-
+        variables.kind != 'nodes' || variables.{{ . }}.all(side, side.all(key,
+          key.matches(variables.ours) || variables.{{ . }}[0][?key] == variables.{{ . }}[1][?key]))
+      message: gpu-node-agent may change only its own {{ . }}
+    {{- end }}
+    - expression: >-
+        variables.kind != 'nodes' || (size(variables.conditions[0]) == size(variables.conditions[1]) &&
+          variables.conditions[0].all(c, c in variables.conditions[1]) &&
+          variables.conditions[1].all(c, c in variables.conditions[0]))
+      message: gpu-node-agent may change only its own conditions
+    - expression: >-
+        variables.kind != 'nodes' || (variables.taints[0].all(t, t in variables.taints[1]) &&
+          variables.taints[1].all(t, t in variables.taints[0] || t.key == '{{ $startupTaint }}'))
+      message: gpu-node-agent may change only its own taints, and lift the start-up taint
+    {{- range $part, $checked := dict "metadata" (list "labels" "annotations" "managedFields") "spec" (list "taints") "status" (list "conditions") }}
+    - expression: >-
+        variables.kind != 'nodes' || [variables.now.{{ $part }}, variables.before.{{ $part }}].all(side, side.all(key,
+          key in {{ toJson $checked }} || variables.now.{{ $part }}[?key] == variables.before.{{ $part }}[?key]))
+      message: gpu-node-agent may not change the rest of a Node's {{ $part }}
+    {{- end }}
+    - expression: >-
+        variables.kind != 'events' || [variables.now, variables.before].all(e, e == null ||
+          (e.?source.?host.orValue('?') == variables.node && e.?source.?component.orValue('') == 'gpu-node-agent' &&
+            (e.involvedObject.kind == 'Pod' ||
+              (e.involvedObject.kind == 'Node' && e.involvedObject.name == variables.node))))
+      message: gpu-node-agent may write Events only as itself, and about no other Node
+    - expression: >-
+        variables.kind != 'nodefeatures' || (request.name == 'nvidia-features-for-' + variables.node &&
+          variables.labels[0][?'nfd.node.kubernetes.io/node-name'].orValue('?') == variables.node &&
+          variables.now.spec.?labels.orValue({}).all(key, key.matches(variables.ours)))
+      message: gpu-node-agent may write only its own labels, in its own Node's NodeFeature
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "agent.clusterMetadata" . | nindent 2 }}
+spec:
+  policyName: {{ include "agent.clusterName" . }}
+  validationActions: [Deny]
+{{- end }}

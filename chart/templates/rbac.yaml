@@ -1,0 +1,51 @@
+{{- if .Values.rbac.create }}
+# RBAC cannot say "its own Node". The admission policy does.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "agent.clusterMetadata" . | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "agent.clusterMetadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "agent.clusterName" . }}
+subjects:
+  {{- include "agent.subject" . | nindent 2 }}
+{{- if or .Values.rbac.nodeFeatures (dig "labeller" "nodeFeature" false .Values.settings) }}
+{{- $metadata := set (include "agent.metadata" . | fromYaml) "name" (printf "%s-nfd" (include "agent.name" .)) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
+  - apiGroups: [nfd.k8s-sigs.io]
+    resources: [nodefeatures]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ $metadata.name }}
+subjects:
+  {{- include "agent.subject" . | nindent 2 }}
+{{- end }}
+{{- end }}
