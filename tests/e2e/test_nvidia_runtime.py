@@ -38,13 +38,14 @@ def make_default(node, runtime, *, driver_root, cdi=True):
 def test_runtime_with_the_wrong_driver_root_stops_neither_agent_nor_pod(
     node, sim, release, runtime, with_cdi
 ):
-    sim.create()
+    sim.create("--driver=550.90.07")
+    sim("driver", "install-libraries", "535.183.01", "--platform=driver-container")
     make_default(node, runtime, driver_root="/run/nvidia/driver", cdi=with_cdi)
 
     # The control: the same image does fail when it is left to that runtime.
     control = Workload.create(node, gpus=0, restartPolicy="Never")
     ended = control.await_container("to end", lambda seen: "terminated" in seen["state"])
-    assert "failed to initialize NVML" in ended["state"]["terminated"]["message"]
+    assert "OCI runtime create failed" in ended["state"]["terminated"]["message"]
 
     assert_serves_gpus(release.install(), sim)
 

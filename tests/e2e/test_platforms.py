@@ -49,7 +49,8 @@ def test_host_driver_beside_a_stale_driver_container_root(node, sim, release, le
 def k3s(node):
     """k3s has an nvidia handler that is not the default, and keeps containerd's socket elsewhere."""
     node.use_runtime(nvidia="/usr/bin/nvidia-container-runtime")
-    # The kubelet's connection outlasts the move.
+    # A kubelet makes all its connections as it starts, and they outlast the move.
+    node.restart("kubelet")
     node.sh(f"mkdir -p $(dirname {K3S_SOCKET}) && mv {CONTAINERD_SOCKET} {K3S_SOCKET}")
     yield
     node.sh(f"mv {K3S_SOCKET} {CONTAINERD_SOCKET} && rm -r /run/k3s")

@@ -12,7 +12,7 @@ def test_gpu_pod_outlives_the_agent_and_the_kubelet(node, sim, release, cdi):
     container = pods[0].container()["containerID"]
 
     def assert_new_pod_is_served(agent):
-        # The Node's status lags. The agent knows first, and a pod that came too early would be refused.
+        # The Node may still show the old count, and the kubelet refuses a pod that comes too early.
         eventually("the agent to be registered", lambda: agent.status()["ready"])
         node.await_allocatable(8)
         pods.append(Workload.start(node, gpus=2))
