@@ -6,6 +6,7 @@ a time, and nothing else in the agent calls `realpath`, `exists` or `glob` on a 
 
 import os
 import stat
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -18,6 +19,8 @@ MAX_LINKS = 40
 MAX_FILE_BYTES = 8 * 2**20
 # Their timestamps say nothing about their content.
 _VIRTUAL = ("/proc/", "/sys/")
+# Timestamps are coarse, so a directory that changed this recently may change again and keep its own.
+_SETTLED_NANOSECONDS = 10**9
 
 T = TypeVar("T")
 
@@ -65,6 +68,10 @@ def _modified(path: str) -> int | None:
     with suppress(OSError):
         return os.lstat(path).st_mtime_ns
     return None
+
+
+def _is_recent(modified: int | None) -> bool:
+    return modified is not None and abs(time.time_ns() - modified) < _SETTLED_NANOSECONDS
 
 
 def _names(path: str) -> list[str]:
@@ -115,7 +122,9 @@ class Host:
                 current = base if current == base else current.rpartition("/")[0]
             elif name not in ("", "."):
                 entry = self._look(_entry, f"{self._prefix}{current}/{name}")
-                if entry is None or links == MAX_LINKS:
+                if entry is None or (
+                    links == MAX_LINKS if entry.link else pending and not entry.is_directory
+                ):
                     return HostPath(current or "/"), [name, *filter(None, reversed(pending))]
                 if entry.link is None:
                     current = f"{current}/{name}"
@@ -141,10 +150,9 @@ class Host:
         if resolved is None:
             return []
         local = self._prefix + resolved
-        if resolved.startswith(_VIRTUAL):
+        if resolved.startswith(_VIRTUAL) or _is_recent(self._look(_modified, local)):
             names = self._look(_names, local)
         else:
-            self._look(_modified, local)
             names = _names(local)
         return [name for name in names if fnmatchcase(name, pattern)]
 

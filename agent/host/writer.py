@@ -15,13 +15,15 @@ from pathlib import Path
 from agent.host.tree import Host
 from agent.model.paths import RUN_DIR, STATE_DIR, HostPath, under
 
+# `*` stays within one name. `**` is any number of them.
 WRITABLE = (
-    f"{STATE_DIR}/*",
-    f"{RUN_DIR}/*",
-    "*/gpu-node-agent-*.json",  # CDI specs
-    "*/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
-    "*/features.d/*",  # NFD's feature file, if one is configured
-    "*/dev/nvidia*",
+    f"{STATE_DIR}/**/*",
+    f"{RUN_DIR}/**/*",
+    "/**/gpu-node-agent-*.json",  # CDI specs
+    "/**/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
+    "/**/features.d/*",  # NFD's feature file, if one is configured
+    "/**/dev/nvidia*",
+    "/**/dev/nvidia-caps/nvidia-cap*",
     "/dev/char/[0-9]*:[0-9]*",
 )
 
@@ -87,14 +89,28 @@ class HostWriter:
         return descriptor
 
     def _prepare(self, path: HostPath) -> HostPath:
-        if posixpath.normpath(path) != path or not any(fnmatchcase(path, place) for place in WRITABLE):
+        if not _is_writable(path):
             raise PermissionError(errno.EPERM, "not a place that the agent may write to", path)
         directory, name = posixpath.split(path)
         resolved, missing = self._host.resolve_partly(directory)
         for part in missing:
             resolved = under(resolved, part)
-            self._host.local(resolved).mkdir(0o755)
+            self._host.local(resolved).mkdir(0o755, exist_ok=True)  # another task may be making it too
         return under(resolved, name)
+
+
+def _is_writable(path: str) -> bool:
+    names = path.split("/")
+    plain = not {"", ".", ".."} & set(names[1:])
+    return plain and any(_matches(names, place.split("/")) for place in WRITABLE)
+
+
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    if patterns[:1] == ["**"]:
+        return any(_matches(names[skipped:], patterns[1:]) for skipped in range(len(names)))
+    if not (names and patterns):
+        return names == patterns
+    return fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
 
 
 def make_device_node(
