@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,11 @@ class Worker:
         return reply["result"]
 
     def end(self) -> None:
-        self.process.kill()
-        self._channel.close()
+        if self._channel.fileno() >= 0:
+            self.process.kill()
+            self._channel.close()
+            # Nothing else may look at it for hours, and its death can take any time.
+            threading.Thread(target=self.process.wait, name="reaper", daemon=True).start()
 
     async def _exchange(self, request: bytes) -> bytes:
         loop = asyncio.get_running_loop()

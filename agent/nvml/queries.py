@@ -17,6 +17,11 @@ _GPU_IS_UNUSABLE = frozenset(
         pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
     }
 )
+_CANNOT_DO_MIG = frozenset({pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND})
+# The slot is empty, its instance has just been destroyed, or its capability node is not made yet.
+_NO_MIG_DEVICE = frozenset(
+    {pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NO_PERMISSION}
+)
 _ENGINES = {"copy": "CopyEngine", "decoder": "Decoder", "encoder": "Encoder", "jpeg": "Jpeg", "ofa": "Ofa"}
 
 
@@ -38,6 +43,16 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
     return None
 
 
+def _unless(expected: frozenset[int], query: Callable[..., Any], *arguments: Any) -> Any:
+    """For answers that must not be guessed: a split GPU that is offered whole would get two owners."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value not in expected:
+            raise
+    return None
+
+
 def start(nvml_path: str, cuda_path: str) -> dict[str, Any]:
     cuda_version = ctypes.c_int()
     # NVML opens libcuda by its bare name, and finds it only if it is loaded already.
@@ -56,7 +71,7 @@ def gpu(index: int) -> dict[str, Any]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    mig_mode = _unless(_CANNOT_DO_MIG, pynvml.nvmlDeviceGetMigMode, handle)
     mig_enabled = None if mig_mode is None else mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     return {
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
@@ -109,8 +124,9 @@ def _mig_devices(parent: Any) -> list[dict[str, Any]]:
         for profile in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
     )
     profiles_by_id = {info.id: profile for profile, info in infos if info}
-    slots = range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0)
-    return list(filter(None, (_optional(_mig_device, parent, slot, profiles_by_id) for slot in slots)))
+    slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent))
+    found = (_unless(_NO_MIG_DEVICE, _mig_device, parent, slot, profiles_by_id) for slot in slots)
+    return list(filter(None, found))
 
 
 def _mig_device(parent: Any, index: int, profiles_by_id: dict[int, int]) -> dict[str, Any]:

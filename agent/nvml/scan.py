@@ -1,13 +1,13 @@
 """Reading all GPUs, and how they are connected, into the agent's own types."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import combinations
 from typing import Any
 from uuid import UUID
 
+from agent.log import Log
 from agent.model.devices import Gpu, Link, MigDevice, PcieRoute, mig_profile_name
-from agent.nvml.process import NvmlError
+from agent.nvml.process import NvmlError, WorkerLostError
 from agent.nvml.session import Session, StartError
 
 _DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
@@ -27,6 +27,8 @@ _PROFILE_SUFFIXES = {
     **dict.fromkeys((15, 16), "+me.all"),
 }
 
+log = Log("nvml")
+
 
 async def read_gpus(session: Session) -> tuple[list[Gpu], dict[int, NvmlError]]:
     """The GPUs that answer, and by index the errors of those that do not."""
@@ -44,12 +46,20 @@ async def read_gpus(session: Session) -> tuple[list[Gpu], dict[int, NvmlError]]:
 
 
 async def read_links(session: Session, gpus: Sequence[Gpu]) -> dict[frozenset[str], Link]:
+    """As much as can be read. These calls concern two GPUs, so a failure is held against neither."""
     routes: dict[tuple[str, str], PcieRoute] = {}
     nvlinks: dict[str, list[dict[str, Any]]] = {gpu.uuid: [] for gpu in gpus}
     answered: list[Gpu] = []
     for gpu in gpus:
-        with suppress(NvmlError):
-            answer = await session.ask_about(gpu.index, "links", [peer.index for peer in answered])
+        try:
+            answer = await session.ask("links", gpu.index, [peer.index for peer in answered])
+        except StartError:
+            raise
+        except NvmlError as error:
+            log.warning("Cannot read how a GPU is connected", gpu=gpu.index, reason=str(error))
+            if isinstance(error, WorkerLostError) and error.hung:
+                break  # each further try could leave a worker stuck in the kernel
+        else:
             nvlinks[gpu.uuid] = answer["nvlinks"]
             for peer, level in zip(answered, answer["ancestors"], strict=True):
                 routes[peer.uuid, gpu.uuid] = _ROUTES.get(level, PcieRoute.UNKNOWN)
@@ -67,6 +77,8 @@ def _gpu(index: int, answer: dict[str, Any]) -> Gpu:
     if answer["minor"] is None:
         raise NvmlError("NVML does not tell which device node is this GPU's")
     memory, capability = answer["memory_bytes"], answer["compute_capability"]
+    if answer["mig_devices"] and not memory:
+        raise NvmlError("NVML does not tell this GPU's memory, by which its MIG devices are named")
     return Gpu(
         uuid=answer["uuid"],
         index=index,
@@ -77,7 +89,7 @@ def _gpu(index: int, answer: dict[str, Any]) -> Gpu:
         compute_capability=(capability[0], capability[1]) if capability else None,
         clique=_clique(answer["fabric"]),
         mig_enabled=answer["mig_enabled"],
-        mig_devices=tuple(_mig_device(device, memory) for device in answer["mig_devices"] if memory),
+        mig_devices=tuple(_mig_device(device, memory) for device in answer["mig_devices"]),
     )
 
 

@@ -36,12 +36,12 @@ class Session:
 
     def __init__(self, workers: Workers, nvml: Path, cuda: Path, seconds: float) -> None:
         self.cuda_version: int | None = None
+        self.gpu_count = 0
         self._workers = workers
         self._libraries = (str(nvml), str(cuda))
         self._seconds = seconds
         self._worker: Worker | None = None
         self._turn = anyio.Lock()
-        self._count: int | None = None
         self._suspects: dict[int, _Suspect] = {}
 
     @property
@@ -49,16 +49,27 @@ class Session:
         return self._worker is not None and not self._worker.usable
 
     async def count(self) -> int:
-        count: int = await self._ask("count")
-        if count != self._count:  # indices have shifted
-            self._count = count
+        count: int = await self.ask("count")
+        if count != self.gpu_count:  # indices have shifted
+            self.gpu_count = count
             self._suspects.clear()
         return count
+
+    async def ask(self, query: str, *arguments: object) -> Any:
+        """If this loses the worker, no GPU is blamed."""
+        async with self._turn:
+            try:
+                return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+            except WorkerLostError as error:
+                if error.hung:
+                    raise
+            # It may have been killed from outside. Only a second crash is the query's fault.
+            return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
 
     async def ask_about(self, index: int, query: str, *arguments: object) -> Any:
         if index not in self._suspects:
             try:
-                return await self._ask(query, index, *arguments)
+                return await self.ask(query, index, *arguments)
             except WorkerLostError as error:
                 suspect = self._suspects[index] = _Suspect(str(error))
                 suspect.next_probe = anyio.current_time() + suspect.backoff.next()
@@ -68,6 +79,8 @@ class Session:
         """Try the suspects that are due, each in a worker of its own. True if one answered."""
         recovered = False
         for index, suspect in list(self._suspects.items()):
+            if index not in self._suspects:  # cleared during an earlier probe
+                continue
             # The last free place is kept for the worker that serves the other GPUs.
             if anyio.current_time() < suspect.next_probe or self._workers.stuck() >= MAX_UNREAPED - 1:
                 continue
@@ -78,6 +91,7 @@ class Session:
         return recovered
 
     def close(self) -> None:
+        self._suspects.clear()
         if self._worker:
             self._worker.end()
 
@@ -88,22 +102,11 @@ class Session:
             return False
         try:
             await worker.ask("gpu", index, seconds=self._seconds)
-            await worker.ask("links", index, [], seconds=self._seconds)
         except NvmlError as error:
             return not isinstance(error, WorkerLostError)  # an error is an answer too
         finally:
             worker.end()
         return True
-
-    async def _ask(self, query: str, *arguments: object) -> Any:
-        async with self._turn:
-            try:
-                return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
-            except WorkerLostError as error:
-                if error.hung:
-                    raise
-            # It may have been killed from outside. Only a second crash is the query's fault.
-            return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
 
     async def _current_worker(self) -> Worker:
         if self._worker is None or not self._worker.usable:

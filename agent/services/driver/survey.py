@@ -111,7 +111,7 @@ class Surveyor:
             failed = findings if located == self._last.gpus else prepare(located)[1]
             self._node_trail = self._host.traced()
             nodes = check_nodes(self._node_trail, evidence.current_kernel(), dev_root, located)
-            unclaimed = _not_taken(evidence, located) if not failures else ()
+            unclaimed = _not_taken(evidence, located, session.gpu_count) if not failures else ()
             return Snapshot(
                 DriverState.READY,
                 driver,
@@ -161,7 +161,12 @@ class Surveyor:
             findings.append(problem.found(message, device=gpu.uuid))
         for index in sorted(failures.keys() - {gpu.index for gpu in gone}):
             findings.append(problems.GPU_UNIDENTIFIED.found(f"GPU {index}: {failures[index]}."))
-        return sorted((*answering, *gone), key=lambda gpu: gpu.index), findings
+        # NVML closes the gap that a GPU leaves. Indices name devices, and a name used twice voids a CDI spec.
+        by_index = {gpu.index: gpu for gpu in answering}
+        for gpu in gone:
+            index = max(by_index) + 1 if gpu.index in by_index else gpu.index
+            by_index[index] = replace(gpu, index=index)
+        return [by_index[index] for index in sorted(by_index)], findings
 
     def _root_unused(self, driver: Driver, configured: HostPath | None) -> Iterator[Finding]:
         if configured and self._host.resolve(configured) != driver.root:
@@ -181,9 +186,11 @@ def _rejection(driver: Driver, error: NvmlError) -> Rejection:
     return Rejection(driver.nvml, Flaw.NVML_FAILED, f"does not work: {error}")
 
 
-def _not_taken(evidence: Evidence, gpus: tuple[Gpu, ...]) -> Iterator[Finding]:
-    listed = {gpu.bus_id for gpu in gpus}
-    for card in evidence.cards or ():
-        if card.bus_id not in listed and card.kernel_driver != "nvidia" and None not in listed:
+def _not_taken(evidence: Evidence, gpus: tuple[Gpu, ...], nvml_count: int) -> Iterator[Finding]:
+    cards, listed = evidence.cards or (), {gpu.bus_id for gpu in gpus}
+    # The module keeps a GPU that it failed to start. A display adapter is not served either, but is counted.
+    all_started = sum(card.kernel_driver == "nvidia" for card in cards) <= nvml_count
+    for card in cards if None not in listed else ():
+        if card.bus_id not in listed and not (card.kernel_driver == "nvidia" and all_started):
             owner = f"is bound to {card.kernel_driver}" if card.kernel_driver else "has no kernel driver"
             yield problems.GPU_NOT_TAKEN.found(f"The GPU at {card.bus_id} {owner}, and is not served.")

@@ -1,0 +1,159 @@
+"""One bad GPU, query or worker takes down only itself."""
+
+import os
+import signal
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import anyio
+import pytest
+
+from agent.host.tree import Host
+from agent.services.driver.survey import Surveyor
+from agent.settings.core import DriverSettings
+from agent.sim.demo.process import AgentProcess
+from agent.sim.kubelet import GPU, StandInKubelet
+from agent.sim.store import Store
+
+HANG_SECONDS = 2
+
+
+@asynccontextmanager
+async def serving(node, hang_seconds=20):
+    env = {"GPU_AGENT_DRIVER__TIMEOUT": str(hang_seconds)}
+    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root, env=env) as agent:
+        await kubelet.offered(len(node.gpus))
+        yield kubelet, agent
+
+
+@pytest.fixture
+async def survey():
+    """Each call is one of the agent's periodic looks at the node, without the wait between them."""
+    surveyors = {}
+
+    async def look(node):
+        surveyor = surveyors.setdefault(node, Surveyor(Host(node.root)))
+        return await surveyor.survey(DriverSettings(prepare_node=False, timeout=HANG_SECONDS))
+
+    yield look
+    for surveyor in surveyors.values():
+        await surveyor.close()
+
+
+def faults(snapshot):
+    return [(finding.code, finding.device) for finding in snapshot.findings]
+
+
+def processes():
+    """The state and the parent of each, zombies included."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+            found[int(path.parent.name)] = state, int(parent)
+    return found
+
+
+def workers(agent):
+    return [pid for pid, (_, parent) in processes().items() if parent == agent.process.pid]
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():  # noqa: ASYNC110
+            await anyio.sleep(0.05)
+
+
+def prompt_a_look(node):
+    """The agent watches this directory, so a test need not wait for its next periodic look."""
+    os.utime(node.path("/dev"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [("lose_gpu", "gpu-failed"), ("hang", "gpu-unresponsive"), ("crash", "gpu-unresponsive")],
+)
+async def test_a_bad_gpu_is_withheld_alone_and_comes_back(node, fault, code):
+    uuids = [gpu.uuid for gpu in node.gpus]
+    async with serving(node, HANG_SECONDS) as (kubelet, agent):
+        getattr(node, fault)(1)
+        prompt_a_look(node)
+        assert await kubelet.offered(3) == [uuids[0], *uuids[2:]]
+        assert [(f["code"], f["device"]) for f in (await agent.status())["findings"]] == [(code, uuids[1])]
+        assert uuids[1] not in (await kubelet.admit(3)).ids
+        node.clear_faults()
+        prompt_a_look(node)
+        await kubelet.offered(4)
+        await until(lambda: len(workers(agent)) == 1)
+        for sent in kubelet.resources[GPU].lists:
+            assert {device.id for device in sent.devices if device.health != "Healthy"} <= {uuids[1]}
+
+
+async def test_a_killed_worker_is_replaced_and_the_kubelet_sees_nothing(node):
+    async with serving(node) as (kubelet, agent):
+        lists = list(kubelet.resources[GPU].lists)
+        [worker] = workers(agent)
+        os.kill(worker, signal.SIGKILL)
+        await until(lambda: set(node.clients()) - {worker})
+        node.lose_gpu(0)  # the next list, which shows that there was none in between
+        prompt_a_look(node)
+        await kubelet.offered(3)
+        assert kubelet.resources[GPU].lists[:-1] == lists
+        assert len(kubelet.registrations) == 1
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
+async def test_a_hung_worker_ends_with_the_agent(node, sent):
+    node.hang(0)
+    async with AgentProcess(node.root, env={"GPU_AGENT_DRIVER__TIMEOUT": "600"}) as agent:
+        await until(node.clients)
+        [worker] = node.clients()
+        assert await agent.stop(sent) == (0 if sent == signal.SIGTERM else -sent)
+        await until(lambda: processes().get(worker, "Z")[0] == "Z")
+
+
+async def test_no_worker_is_left_once_the_driver_is_gone(node):
+    async with serving(node) as (kubelet, agent):
+        node.remove_libraries()
+        await kubelet.offered(0)
+        await until(lambda: not workers(agent))
+
+
+async def test_unsupported_and_missing_queries_only_leave_their_fields_empty(node, survey):
+    node.fail("nvmlDeviceGetMemoryInfo", "NOT_SUPPORTED", 0)
+    node.fail("nvmlDeviceGetPciInfo", "UNKNOWN", 1)
+    for call in ("nvmlDeviceGetMigMode", "nvmlDeviceGetNvLinkState", "nvmlDeviceGetGpuFabricInfo"):
+        node.fail(call, "FUNCTION_NOT_FOUND")
+    snapshot = await survey(node)
+    assert not snapshot.findings
+    assert [gpu.memory_bytes is None for gpu in snapshot.gpus] == [True, False, False, False]
+    assert [gpu.bus_id is None for gpu in snapshot.gpus] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("fault", ["hang", "crash"])
+async def test_trouble_with_the_topology_costs_no_gpu(node, survey, fault):
+    getattr(node, fault)(0, "nvmlDeviceGetTopologyCommonAncestor")
+    for _ in range(2):
+        snapshot = await survey(node)
+        assert (len(snapshot.gpus), faults(snapshot)) == (4, [])
+
+
+@pytest.mark.parametrize("query", ["MigMode", "MemoryInfo", "MaxMigDeviceCount", "Attributes"])
+async def test_a_split_gpu_whose_layout_cannot_be_read_keeps_it_and_is_withheld(make_node, survey, query):
+    node = make_node(gpus=2, mig={0: ["3g.20gb", "3g.20gb"]})
+    before = await survey(node)
+    node.fail(f"nvmlDeviceGet{query}", "UNKNOWN", 0)
+    after = await survey(node)
+    assert (after.gpus, faults(after)) == (before.gpus, [("gpu-failed", node.gpus[0].uuid)])
+
+
+async def test_a_gpu_that_leaves_the_list_shares_its_index_with_no_other(node, survey):
+    gone = (await survey(node)).gpus[0]
+    with Store(node.root).edit() as state:
+        del state.gpus[0]
+        for gpu in state.gpus:
+            gpu.index -= 1
+    for _ in range(2):
+        snapshot = await survey(node)
+        assert [gpu.index for gpu in snapshot.gpus] == [0, 1, 2, 3]
+        assert faults(snapshot) == [("gpu-failed", gone.uuid)]
