@@ -83,6 +83,7 @@ class _Collector:
         self._driver = driver
         real = (HostPath(posixpath.dirname(path)) for path in (driver.nvml, driver.cuda))
         self._directories = list(dict.fromkeys((*real, *library_directories(host, driver.root, driver.top))))
+        self._prefix = posixpath.dirname(self._directories[0])
 
     def libraries(self) -> tuple[Library, ...]:
         patterns = (f"lib*.so.{self._driver.version}", *_OWN_VERSIONS)
@@ -121,9 +122,11 @@ class _Collector:
                     yield DriverFile(path, ContainerPath(f"/usr/bin/{name}"), capability)
 
     def data(self) -> Iterator[DriverFile]:
+        directories = [under(self._driver.root, directory) for directory in layouts.DATA_DIRS]
+        directories += [under(self._prefix, directory) for directory in layouts.PREFIX_DATA_DIRS]
         for pattern, target, capability in _DATA:
-            for directory in layouts.DATA_DIRS:
-                yield from self._matching(under(self._driver.root, directory, pattern), target, capability)
+            for directory in directories:
+                yield from self._matching(under(directory, pattern), target, capability)
 
     def libraries_named_in(
         self, data: list[DriverFile], libraries: tuple[Library, ...]
@@ -156,7 +159,7 @@ class _Collector:
         directories += [
             under(self._driver.root, place.format(kernel=kernel)) for place in layouts.FIRMWARE_DIRS
         ]
-        for directory in directories:
+        for directory in (*directories, under(self._prefix, layouts.PREFIX_FIRMWARE_DIR)):
             yield from self._matching(under(directory, below, "gsp*.bin"), f"/lib/firmware/{below}", None)
 
     def sockets(self) -> Iterator[DriverFile]:

@@ -33,6 +33,7 @@ LIBRARY_DIRS = (
     f"{_BOTTLEROCKET}/lib",
     f"{_BOTTLEROCKET}/lib/nvidia/tesla",
     "opt/nvidia/current/usr/lib64",  # Flatcar
+    "opt/nvidia/*/*/usr/lib64",  # its earlier builds, one of which may still be the running one
     "run/opengl-driver/lib",  # NixOS
 )
 
@@ -61,3 +62,7 @@ FIRMWARE_DIRS = (
 )
 
 DATA_DIRS = ("etc", "usr/local/share", "usr/share", "", f"{_BOTTLEROCKET}/share", "run/opengl-driver/share")
+
+# Flatcar and NixOS give each build a prefix of its own. These are relative to the parent of its libraries.
+PREFIX_DATA_DIRS = ("etc", "share")
+PREFIX_FIRMWARE_DIR = "lib/firmware"

@@ -83,7 +83,8 @@ def check_nodes(host: Host, kernel: Kernel, dev_root: HostPath, gpus: tuple[Gpu,
 
     findings = lacking([CONTROL_NODE])
     # Without /proc/devices nothing is known about the module, and the GPUs are served.
-    if UVM_NODE not in usable and kernel.gpu_major:
+    # A node outlasts its module, so each is checked.
+    if kernel.gpu_major and not (UVM_NODE in expected and UVM_NODE in usable):
         what = (
             f"{under(dev_root, UVM_NODE)} is missing" if UVM_NODE in expected else "nvidia-uvm is not loaded"
         )

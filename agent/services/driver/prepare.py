@@ -52,7 +52,7 @@ def prepare_host(
 
     # runc names devices to systemd by these links. Without them, a daemon-reload takes a container's GPUs.
     for node in present_nodes(host, dev_root).values():
-        if node.numbers and node.path.startswith("/dev/nvidia"):
+        if node.numbers and node.path.startswith(("/dev/nvidia", "/dev/gdrdrv")):
             link = HostPath("/dev/char/{}:{}".format(*node.numbers))
             if not (entry := host.entry(link)) or entry.numbers != node.numbers:
                 with attempt(link):
