@@ -8,6 +8,7 @@ import anyio
 
 from agent.cli.terminal import Terminal, text
 from agent.errors import AgentError
+from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import AgentProcess
 from agent.sim.demo.scenes import GPUS, Stage, play
 from agent.sim.kubelet import StandInKubelet
@@ -21,7 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     terminal = Terminal()
-    terminal.line(f"The real agent, on a simulated OpenShift node with {GPUS} H100s and a stand-in kubelet.")
+    terminal.line(f"The real agent, on a simulated OpenShift node with {GPUS} H100s.")
+    terminal.line("The kubelet and the API server are stand-ins.")
     with tempfile.TemporaryDirectory(prefix="gpu-agent-demo-") as scratch:
         root = Path(scratch, "node")
         with SimNode.create(root, model="h100", gpus=GPUS, platform="openshift", installed=False) as node:
@@ -30,9 +32,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
-    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root) as agent:
+    async with (
+        StandInApiServer(node.root.parent) as api,
+        StandInKubelet(node.root) as kubelet,
+        AgentProcess(node.root, env=api.env) as agent,
+    ):
         try:
-            await play(Stage(node, kubelet, agent, terminal))
+            await play(Stage(node, kubelet, api, agent, terminal))
         except AgentError as error:
             raise AgentError("\n".join([str(error), *agent.lines[-5:]])) from None
         terminal.line()

@@ -1,21 +1,27 @@
-"""What the demo shows. Every figure in it is read from the running agent or from the kubelet."""
+"""What the demo shows. Every figure in it is read from the running agent or from a stand-in."""
 
 from dataclasses import dataclass
 from time import perf_counter
 
 from agent.cli.status import show_status
 from agent.cli.terminal import Terminal, text
+from agent.model.coordination import RELEASE_LABEL
+from agent.services.node.status import CONDITION, DRIVER_LABEL
+from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
 GPUS = 8
+_NEW_DRIVER = "570.133.20"
+_VERSION_LABEL = "nvidia.com/cuda.driver-version.full"
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
     node: SimNode
     kubelet: StandInKubelet
+    api: StandInApiServer
     agent: AgentProcess
     terminal: Terminal
 
@@ -35,6 +41,21 @@ async def driver_arrives(stage: Stage) -> None:
     stage.terminal.line(f"The kubelet had {GPUS} GPUs {perf_counter() - began:.2f} s later.")
     stage.terminal.line()
     show_status(stage.terminal, await stage.agent.status(lambda report: report["ready"]))
+
+
+async def node_is_labelled(stage: Stage) -> None:
+    """The Node has NVIDIA's labels, with no NFD, and a condition for autoscalers."""
+    await stage.api.until(lambda: _VERSION_LABEL in stage.api.labels, "the labels")
+    condition = await stage.api.reports("Serving")
+    labels = stage.api.labels
+    shown = [*(f"nvidia.com/gpu.{name}" for name in ("product", "count", "memory")), _VERSION_LABEL]
+    stage.terminal.facts(
+        [
+            *((key, labels[key]) for key in shown),
+            ("", f"and {len(labels) - len(shown)} more"),
+            (CONDITION, f"{condition['status']}. {condition['message']}"),
+        ]
+    )
 
 
 async def pod_gets_gpus(stage: Stage) -> None:
@@ -62,7 +83,30 @@ async def kubelet_restarts(stage: Stage) -> None:
     stage.terminal.line(f"The agent registered again, with {len(healthy)} GPUs.")
 
 
-SCENES = (no_driver_yet, driver_arrives, pod_gets_gpus, kubelet_restarts)
+async def driver_is_upgraded(stage: Stage) -> None:
+    """One label makes the agent let go of the driver, so that it can be upgraded."""
+    api, node = stage.api, stage.node
+    began = perf_counter()
+    api.set_labels({RELEASE_LABEL: "true"})
+    await api.labelled({DRIVER_LABEL: "released"})
+    stage.terminal.line(f"{RELEASE_LABEL}=true: released {perf_counter() - began:.2f} s later.")
+    node.unload_module()  # refused while any process holds NVML
+    node.install_driver(_NEW_DRIVER)
+    stage.terminal.line(f"The module unloads, {_NEW_DRIVER} is installed, and the label is removed.")
+    api.set_labels({RELEASE_LABEL: None})
+    await api.labelled({_VERSION_LABEL: _NEW_DRIVER})
+    healthy = await stage.kubelet.offered(GPUS)
+    stage.terminal.line(f"The same process offers {len(healthy)} GPUs, and {_VERSION_LABEL}={_NEW_DRIVER}.")
+
+
+SCENES = (
+    no_driver_yet,
+    driver_arrives,
+    node_is_labelled,
+    pod_gets_gpus,
+    kubelet_restarts,
+    driver_is_upgraded,
+)
 
 
 async def play(stage: Stage) -> None:

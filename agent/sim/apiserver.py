@@ -1,0 +1,272 @@
+"""A stand-in for the API server, on 127.0.0.1. It has one Node, and neither admission nor authentication."""
+
+import asyncio
+import json
+import re
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import anyio
+from aiohttp import web
+
+from agent.errors import AgentError
+from agent.sim.objects import Json, RefusalError, merged, patched_node
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 30
+_VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_PATH = re.compile(
+    r"/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/(?P<namespace>[^/]+))?"
+    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?P<part>/status)?"
+)
+
+
+@dataclass(slots=True)
+class Request:
+    verb: str
+    resource: str
+    """As RBAC names it, such as `nodes/status`."""
+    namespace: str
+    name: str
+    query: dict[str, str]
+    body: Any
+    refused: int | None = None
+
+
+class StandInApiServer:
+    """Use it with `async with`, and give the agent `env`. The kubeconfig is written into `directory`."""
+
+    def __init__(self, directory: Path, name: str = "gpu-node") -> None:
+        self.name = name
+        self.requests: list[Request] = []
+        self.pods: list[Json] = []
+        self.objects: dict[str, dict[tuple[str, str], Json]] = {"events": {}, "nodefeatures": {}}
+        """By resource, then by namespace and name. A resource that is not here is not served."""
+        self.forbidden: set[tuple[str, str]] = set()
+        """Pairs of verb and resource that RBAC refuses."""
+        self._kubeconfig = directory / "kubeconfig"
+        self._watches: list[asyncio.Queue[Json | None]] = []
+        self._changed = asyncio.Event()
+        self._down = False
+        self._version = self._oldest = 1
+        metadata = {"name": name, "uid": f"uid-of-{name}", "resourceVersion": "1"}
+        self._history: list[Json] = [{"kind": "Node", "metadata": metadata, "spec": {}, "status": {}}]
+
+    async def __aenter__(self) -> Self:
+        self._runner = web.ServerRunner(web.Server(self._serve, access_log=None, handler_cancellation=True))
+        await self._runner.setup()
+        listener = socket.create_server(("127.0.0.1", 0))
+        await web.SockSite(self._runner, listener).start()
+        cluster = {"server": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+        config = {
+            "current-context": "sim",
+            "clusters": [{"name": "sim", "cluster": cluster}],
+            "users": [{"name": "sim", "user": {"token": "none"}}],
+            "contexts": [{"name": "sim", "context": {"cluster": "sim", "user": "sim"}}],
+        }
+        self._kubeconfig.write_text(json.dumps(config))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.go_down()
+        await self._runner.cleanup()
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"KUBECONFIG": str(self._kubeconfig), "NODE_NAME": self.name, "no_proxy": "127.0.0.1"}
+
+    # What is so
+
+    @property
+    def node(self) -> Json:
+        return self._history[-1]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.node["metadata"].get("labels", {}))
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return dict(self.node["metadata"].get("annotations", {}))
+
+    @property
+    def taints(self) -> list[Json]:
+        return list(self.node["spec"].get("taints", ()))
+
+    @property
+    def events(self) -> list[Json]:
+        return list(self.objects["events"].values())
+
+    @property
+    def writes(self) -> list[Request]:
+        return [request for request in self.requests if request.verb in _VERBS.values()]
+
+    @property
+    def open_watches(self) -> int:
+        return len(self._watches)
+
+    def condition(self, kind: str = "GPUReady") -> Json:
+        """Empty if the Node has none."""
+        return next((each for each in self.node["status"].get("conditions", ()) if each["type"] == kind), {})
+
+    async def until(self, condition: Callable[[], T], what: str = "a condition") -> T:
+        """Tried again after each request and each change. Returns its first true value."""
+        with anyio.move_on_after(_PATIENCE_SECONDS):
+            while not (value := condition()):
+                self._changed.clear()
+                await self._changed.wait()
+            return value
+        raise AgentError(f"The API server waited in vain for {what}. It has {json.dumps(self.node)}.")
+
+    async def labelled(self, labels: Mapping[str, str | None]) -> None:
+        """None waits for the label to be absent."""
+        await self.until(lambda: all(self.labels.get(key) == labels[key] for key in labels), str(labels))
+
+    async def reports(self, reason: str, kind: str = "GPUReady") -> Json:
+        await self.until(lambda: self.condition(kind).get("reason") == reason, f"{kind} to say {reason}")
+        return self.condition(kind)
+
+    # What others do to the Node. None removes a key.
+
+    def set_labels(self, labels: Mapping[str, str | None]) -> None:
+        self.change({"metadata": {"labels": dict(labels)}})
+
+    def set_annotations(self, annotations: Mapping[str, str | None]) -> None:
+        self.change({"metadata": {"annotations": dict(annotations)}})
+
+    def set_allocatable(self, resources: Mapping[str, str | None]) -> None:
+        self.change({"status": {"allocatable": dict(resources)}})
+
+    def set_taints(self, taints: Sequence[Json]) -> None:
+        self.change({"spec": {"taints": list(taints) or None}})
+
+    def change(self, merge_patch: Json) -> None:
+        self._store(merged(self.node, merge_patch))
+
+    # What goes wrong
+
+    def go_down(self) -> None:
+        """Until `come_back`, every connection is cut."""
+        self._down = True
+        self.end_watches()
+
+    def come_back(self) -> None:
+        self._down = False
+
+    def end_watches(self) -> None:
+        self._broadcast(None)
+
+    def bookmark(self) -> str:
+        """Move the version on, as writes to other objects do, and tell the watches."""
+        self._version += 1
+        version = str(self._version)
+        self._broadcast({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": version}}})
+        return version
+
+    def forget_history(self) -> None:
+        """The watches end, and get 410 when they resume."""
+        self.end_watches()
+        self._version += 1
+        self._oldest = self._version
+
+    def _store(self, node: Json) -> None:
+        if node != self.node:
+            self._version += 1
+            self._history.append(merged(node, {"metadata": {"resourceVersion": str(self._version)}}))
+            self._broadcast({"type": "MODIFIED", "object": self.node})
+
+    def _broadcast(self, event: Json | None) -> None:
+        for watch in self._watches:
+            watch.put_nowait(event)
+        self._changed.set()
+
+    async def _serve(self, http: web.BaseRequest) -> web.StreamResponse:
+        path = _PATH.fullmatch(http.path)
+        if path is None:
+            return web.Response(status=404)
+        reading = "watch" if "watch" in http.query else "get" if path["name"] else "list"
+        request = Request(
+            _VERBS.get(http.method, reading),
+            path["plural"] + (path["part"] or ""),
+            path["namespace"] or "",
+            path["name"] or "",
+            dict(http.query),
+            await http.json() if http.can_read_body else None,
+        )
+        self.requests.append(request)
+        self._changed.set()
+        try:
+            if self._down and http.transport:
+                http.transport.abort()
+                raise RefusalError(503, "down")
+            if (request.verb, request.resource) in self.forbidden:
+                raise RefusalError(403, f'User "agent" cannot {request.verb} resource "{request.resource}"')
+            if (request.verb, request.resource) == ("watch", "nodes"):
+                return await self._watch(http, int(request.query["resourceVersion"]))
+            return web.json_response(self._answer(request, http.content_type.removeprefix("application/")))
+        except RefusalError as refusal:
+            request.refused = refusal.code
+            return web.json_response(refusal.status, status=refusal.code)
+
+    async def _watch(self, http: web.BaseRequest, since: int) -> web.StreamResponse:
+        queue = asyncio.Queue[Json | None]()
+        if since < self._oldest:
+            queue.put_nowait(
+                {"type": "ERROR", "object": RefusalError(410, "too old resource version").status}
+            )
+            queue.put_nowait(None)
+        for node in self._history:
+            if int(node["metadata"]["resourceVersion"]) > since:
+                queue.put_nowait({"type": "MODIFIED", "object": node})
+        self._watches.append(queue)
+        try:
+            response = web.StreamResponse()
+            await response.prepare(http)
+            while event := await queue.get():
+                await response.write(json.dumps(event).encode() + b"\n")
+            return response
+        finally:
+            self._watches.remove(queue)
+            self._changed.set()
+
+    def _answer(self, request: Request, content: str) -> Json:
+        if request.verb == "list" and request.resource in ("nodes", "pods"):
+            items = [self.node] if request.resource == "nodes" else self.pods
+            chosen = [item for item in items if _selects(request.query.get("fieldSelector", ""), item)]
+            return {"metadata": {"resourceVersion": str(self._version)}, "items": chosen}
+        if request.resource in ("nodes", "nodes/status") and request.name == self.name:
+            if request.verb == "patch":
+                self._store(patched_node(self.node, request.resource, content, request.body))
+            return self.node
+        if request.resource in self.objects:
+            return _answer_plainly(self.objects[request.resource], request)
+        raise RefusalError(404, "the server could not find the requested resource")
+
+
+def _selects(selector: str, item: Json) -> bool:
+    terms = (re.split("[.=]", term, maxsplit=2) for term in selector.split(",") if term)
+    return all(item.get(part, {}).get(key) == value for part, key, value in terms)
+
+
+def _answer_plainly(stored: dict[tuple[str, str], Json], request: Request) -> Json:
+    if request.verb == "list":
+        return {
+            "items": [item for (namespace, _), item in stored.items() if request.namespace in ("", namespace)]
+        }
+    key = (request.namespace, request.name or request.body["metadata"]["name"])
+    if (key in stored) == (request.verb == "create"):
+        raise RefusalError(409, "already exists") if key in stored else RefusalError(404, "not found")
+    if request.verb == "get":
+        return stored[key]
+    if request.verb == "delete":
+        return stored.pop(key)
+    version = int(stored[key]["metadata"]["resourceVersion"]) if key in stored else 0
+    if request.verb == "update" and request.body["metadata"].get("resourceVersion") != str(version):
+        raise RefusalError(409, "the object has been modified")
+    body = merged(stored[key], request.body) if request.verb == "patch" else request.body
+    stored[key] = merged(body, {"metadata": {"resourceVersion": str(version + 1)}})
+    return stored[key]
