@@ -7,6 +7,7 @@ the most. The pod gets the best group of that split. Taking the best group outri
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import combinations
+from operator import add
 
 from agent.model.devices import Gpu, Link
 
@@ -63,21 +64,41 @@ def worth(scores: Scores, group: Group) -> int:
 
 def _in_best_splits(scores: Scores, free: Group, fixed: Group, size: int) -> list[Group]:
     """Every group that holds `fixed` and belongs to a split of the highest worth."""
+    # Here a set of GPUs is a bit mask over `free`, and so an index into the worth of all such sets.
+    worths = [0]
+    for place, gpu in enumerate(free):
+        pulls = [0]
+        for other in free[:place]:
+            score = scores[gpu][other]
+            pulls += [pull + score for pull in pulls]
+        worths += map(add, worths[:], pulls)
+    full = _masks(len(free), size)
+    known: dict[int, int] = {}
 
-    @cache
-    def best(gpus: Group) -> int:
-        if len(gpus) <= size:
-            return worth(scores, gpus)
-        # The first GPU is in a full group, or in the one short group.
-        lengths = {size, len(gpus) % size or size}
-        return max(split((gpus[0], *rest), gpus) for n in lengths for rest in combinations(gpus[1:], n - 1))
+    def best(gpus: int) -> int:
+        if gpus.bit_count() <= size:
+            return worths[gpus]
+        if gpus not in known:
+            # With no short group the first GPU is in a full one, and the order of the groups is moot.
+            first = 0 if gpus.bit_count() % size else gpus & -gpus
+            choices = [group for group in full if group & gpus == group and group & first == first]
+            known[gpus] = max([worths[group] + best(gpus ^ group) for group in choices])
+        return known[gpus]
 
-    def split(group: Group, gpus: Group) -> int:
-        return best(group) + best(tuple([n for n in gpus if n not in group]))
-
-    totals = {group: split(group, free) for group in combinations(free, size) if set(fixed) <= set(group)}
+    everything = len(worths) - 1
+    needed = sum(1 << place for place, gpu in enumerate(free) if gpu in fixed)
+    totals = {group: worths[group] + best(everything ^ group) for group in full if group & needed == needed}
     highest = max(totals.values())
-    return [group for group, total in totals.items() if total == highest]
+    return [
+        tuple([gpu for place, gpu in enumerate(free) if group >> place & 1])
+        for group, total in totals.items()
+        if total == highest
+    ]
+
+
+@cache
+def _masks(count: int, size: int) -> list[int]:
+    return [sum(1 << place for place in places) for places in combinations(range(count), size)]
 
 
 def _good_split(scores: Scores, free: Group, fixed: Group, size: int) -> list[Group]:
