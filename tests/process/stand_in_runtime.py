@@ -1,0 +1,38 @@
+"""A container runtime that answers the two CRI calls which the agent makes."""
+
+import json
+
+from agent.kubelet.sockets import serve
+from agent.kubelet.wire import cri_pb2 as wire
+from agent.kubelet.wire.cri_grpc import RuntimeServiceBase
+
+CONTAINERD = "/run/containerd/containerd.sock"
+NVIDIA_RUNTIME = "/usr/bin/nvidia-container-runtime"
+
+
+class _Service(RuntimeServiceBase):
+    def __init__(self, name, version, config):
+        self._identity = wire.Identity(name=name, version=version)
+        self._details = {"config": json.dumps(config)} if config else {}
+
+    async def Version(self, stream):  # noqa: N802
+        await stream.recv_message()
+        await stream.send_message(self._identity)
+
+    async def Status(self, stream):  # noqa: N802
+        verbose = (await stream.recv_message()).verbose
+        await stream.send_message(wire.Report(details=self._details if verbose else {}))
+
+
+def runtime(root, socket, name, version, config=None):
+    """Use it with `async with`."""
+    path = root / socket.lstrip("/")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return serve(path, _Service(name, version, config))
+
+
+def containerd(root, version="v2.0.4", *, socket=CONTAINERD, default="runc", **config):
+    """The NVIDIA runtime is installed, under the name `gpu`."""
+    handlers = {"runc": {"options": {"BinaryName": ""}}, "gpu": {"options": {"BinaryName": NVIDIA_RUNTIME}}}
+    config["containerd"] = {"defaultRuntimeName": default, "runtimes": handlers}
+    return runtime(root, socket, "containerd", version, config)

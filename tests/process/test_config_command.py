@@ -1,0 +1,66 @@
+"""`gpu-agent config`, and how `run` meets a bad setting."""
+
+import json
+import re
+
+import pytest
+
+from agent.sim.demo.process import AgentProcess
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "message"),
+    [
+        ((), {"MIG_STRATEGY": "mixd"}, "MIG_STRATEGY: 'mixd' should be"),
+        (("--set", "http.prot=1"), {}, "--set http.prot: there is no such setting. Did you mean http.port?"),
+        ((), {"CONFIG_FILE": "/nonesuch.yaml"}, "/nonesuch.yaml: cannot be read"),
+    ],
+)
+def test_run_exits_2_with_one_line_that_names_the_bad_setting(gpu_agent, words, env, message):
+    done = gpu_agent("run", *words, env=env)
+    assert done.returncode == 2
+    [line] = done.stderr.splitlines()
+    assert line.startswith(f"gpu-agent: {message}")
+
+
+async def test_a_misspelt_variable_is_reported_and_the_agent_runs(tmp_path):
+    async with AgentProcess(tmp_path, env={"GPU_AGENT_LOG_LEVEL": "debug"}) as agent:
+        assert "Did you mean GPU_AGENT_LOG__LEVEL?" in (await agent.logged(code="setting-ignored"))["message"]
+        await agent.url()
+
+
+def test_check_judges_the_file_alone(gpu_agent, tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text("flags:\n  migStrategy: both\n")
+    done = gpu_agent("config", "check", file, env={"MIG_STRATEGY": "mixed"})
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"error: {file}:2: flags.migStrategy: 'both' should be")
+
+    file.write_text("flags:\n  migStratgy: mixed\nagent:\n  hostRoot: /only/on/the/node\n")
+    done = gpu_agent("config", "check", file, env={"MIG_STRATEGY": "both"})
+    assert (done.returncode, done.stdout) == (0, f"{file} is valid, with 1 warning.\n")
+    done = gpu_agent("config", "check", file, "--strict", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"], report["errors"]) == (1, False, [])
+    assert report["warnings"][0].endswith("Did you mean migStrategy?")
+
+
+def test_show_gives_each_value_with_its_source(gpu_agent):
+    words, env = ("config", "show", "--log-level=debug"), {"DEVICE_LIST_STRATEGY": "envvar, cdi-cri"}
+    table = gpu_agent(*words, env=env).stdout
+    assert re.search(r"^injection.strategies +envvar,cdi-cri +DEVICE_LIST_STRATEGY$", table, re.MULTILINE)
+    assert re.search(r"^http.port +9400 +default$", table, re.MULTILINE)
+    assert json.loads(gpu_agent(*words, "--json", env=env).stdout)["log.level"] == {
+        "value": "debug",
+        "source": "--log-level",
+        "variable": "GPU_AGENT_LOG__LEVEL",
+    }
+
+
+def test_schema_describes_nvidias_keys_and_ours(gpu_agent):
+    text = gpu_agent("config", "schema").stdout
+    keys = json.loads(text)["properties"]
+    assert keys["flags"]["properties"]["migStrategy"]["enum"] == ["none", "single", "mixed"]
+    assert keys["agent"]["properties"]["http"]["properties"]["port"]["maximum"] == 65535
+    assert keys["agent"]["additionalProperties"] is False
+    assert "$ref" not in text

@@ -1,0 +1,32 @@
+"""`gpu-agent demo`."""
+
+import shlex
+import signal
+import subprocess
+import sys
+
+from agent.sim.demo.process import clean_environment
+from agent.sim.demo.scenes import SCENES
+
+
+def test_it_plays_every_scene_whatever_the_shell_has_set_and_tidies_up(gpu_agent, tmp_path):
+    done = gpu_agent("demo", env={"TMPDIR": str(tmp_path), "MIG_STRATEGY": "nonsense"})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(scene.__doc__ in done.stdout for scene in SCENES)
+    assert "from /run/nvidia/driver/usr/lib64/libcuda.so.550.90.07" in done.stdout
+    assert not list(tmp_path.glob("gpu-agent-demo-*"))
+
+
+def test_with_keep_its_suggestions_work_until_ctrl_c(gpu_agent, tmp_path):
+    command = [sys.executable, "-m", "agent", "demo", "--keep"]
+    env = clean_environment() | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            suggestions = (line for line in demo.stdout if line.startswith("  gpu-agent "))
+            for _ in range(3):
+                done = gpu_agent(*shlex.split(next(suggestions))[1:])
+                assert done.returncode == 0, done.stdout + done.stderr
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert demo.wait() == 0
+    assert not list(tmp_path.glob("gpu-agent-demo-*"))

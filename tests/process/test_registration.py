@@ -1,0 +1,111 @@
+"""The agent registers with the kubelet, and again whenever that is needed."""
+
+import shutil
+import stat
+
+import pytest
+
+from agent.sim.demo.process import AgentProcess
+from agent.sim.kubelet import GPU, StandInKubelet
+from agent.sim.node import SimNode
+
+
+def codes(report):
+    return [finding["code"] for finding in report["findings"]]
+
+
+async def registered_again(kubelet, before):
+    await kubelet.until(lambda: len(kubelet.registrations) > before, "another registration")
+    await kubelet.offered(4)
+
+
+async def test_the_kubelet_gets_each_gpus_uuid_and_numa_node(node):
+    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root):
+        await kubelet.offered(4)
+        [introduction] = kubelet.registrations
+        assert (introduction.version, introduction.resource) == ("v1beta1", "nvidia.com/gpu")
+        assert introduction.options.has_preferences
+        assert not introduction.options.wants_pre_start
+        assert stat.S_IMODE((kubelet.directory / introduction.socket_name).stat().st_mode) == 0o600
+        [listed] = kubelet.resources[GPU].lists
+        assert [(device.id, [n.id for n in device.topology.nodes]) for device in listed.devices] == [
+            (gpu.uuid, [numa]) for gpu, numa in zip(node.gpus, (0, 0, 1, 1), strict=True)
+        ]
+
+
+async def test_it_registers_again_after_a_restart_a_deleted_socket_and_a_lost_stream(node):
+    async def restart():
+        await kubelet.stop()
+        await kubelet.start()
+
+    async def delete_socket():
+        kubelet.resources[GPU].socket.unlink()
+
+    async def replace_directory():
+        await kubelet.stop()
+        kubelet.directory.rename(kubelet.directory.with_name("old"))
+        await kubelet.start()
+
+    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root) as agent:
+        await kubelet.offered(4)
+        for mishap in (restart, delete_socket, kubelet.hang_up, replace_directory, restart):
+            before = len(kubelet.registrations)
+            await mishap()
+            await registered_again(kubelet, before)
+        assert len((await kubelet.admit(1)).ids) == 1
+        await agent.status(lambda report: report["ready"] and not report["findings"])
+        assert not agent.events(code="plugin-failed")
+
+
+async def test_it_waits_for_the_kubelets_directory_and_then_for_the_kubelet(node):
+    kubelet = StandInKubelet(node.root)
+    shutil.rmtree(kubelet.directory.parent)
+    async with AgentProcess(node.root) as agent:
+        await agent.logged(message="/var/lib/kubelet/device-plugins does not exist.")
+        assert not kubelet.directory.parent.exists()
+        kubelet.directory.mkdir(parents=True)
+        report = await agent.status(lambda report: "Cannot register" in report["message"])
+        assert (report["ready"], report["reason"]) == (False, "kubelet-unreachable")
+        async with kubelet:
+            await kubelet.offered(4)
+            await agent.status(lambda report: report["ready"] and not codes(report))
+
+
+@pytest.mark.parametrize(
+    ("env", "directory"),
+    [
+        ({"GPU_AGENT_KUBELET__DIR": "/data/kubelet"}, "data/kubelet"),
+        ({"GPU_AGENT_KUBELET__DIR": "/var/lib/k0s/kubelet"}, "var/lib/kubelet"),
+        ({"KUBELET_SOCKET": "/srv/k/device-plugins/kubelet.sock"}, "srv/k"),
+    ],
+)
+async def test_it_finds_a_kubelet_with_another_directory(node, env, directory):
+    async with StandInKubelet(node.root, directory) as kubelet, AgentProcess(node.root, env=env):
+        assert len(await kubelet.offered(4)) == 4
+
+
+async def test_a_linked_kubelet_directory_works_below_a_path_too_long_for_a_socket(tmp_path):
+    with SimNode.create(tmp_path / ("n" * 120), gpus=2) as node:
+        shutil.rmtree(node.root / "var/lib/kubelet")
+        (node.root / "var/lib/kubelet").symlink_to("/var/snap/microk8s/common/var/lib/kubelet")
+        kubelet = StandInKubelet(node.root, "var/snap/microk8s/common/var/lib/kubelet")
+        async with kubelet:
+            async with AgentProcess(node.root):
+                assert len(await kubelet.offered(2)) == 2
+            assert [path.name for path in kubelet.directory.iterdir()] == ["kubelet.sock"]
+
+
+async def test_each_mig_resource_has_a_socket_and_one_that_goes_is_emptied_first(make_node):
+    node = make_node(gpus=2, mig={1: ["3g.20gb", "1g.5gb+me"]})
+    media = "nvidia.com/mig-1g.5gb.me"
+    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root, "--mig-strategy=mixed"):
+        assert await kubelet.offered(1) == [node.gpus[0].uuid]
+        assert await kubelet.offered(1, media) == [node.gpus[1].mig[1].uuid]
+        nodes = [n.container_path for n in (await kubelet.admit(1, media)).grant.nodes]
+        assert f"/dev/nvidia{node.gpus[1].minor}" in nodes
+        assert len([path for path in nodes if path.startswith("/dev/nvidia-caps/")]) == 2
+
+        node.set_mig(1, ["3g.20gb"])
+        await kubelet.until(lambda: not kubelet.resources[media].open, "the resource to go")
+        assert kubelet.resources[media].ids == []
+        assert len(kubelet.healthy("nvidia.com/mig-3g.20gb")) == 1

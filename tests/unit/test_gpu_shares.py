@@ -1,0 +1,42 @@
+"""Preferred allocation of replicas and MIG devices."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from agent.plugins.device_plugin.shares import pick_shares
+from agent.state.offers import Offer
+
+
+def by_id(*offers):
+    return {id_: offer for offer in offers for id_ in offer.ids}
+
+
+@pytest.mark.parametrize(("packed", "expected"), [(False, {"b": 1, "c": 2}), (True, {"a": 1, "b": 2})])
+def test_replicas_come_from_the_least_or_the_most_loaded_gpu(packed, expected):
+    offers = by_id(*(Offer(name, name, None, replicas=4) for name in "abc"))
+    free = [id_ for id_ in offers if id_ not in ("a::0", "a::1", "a::2", "b::0")]
+    assert Counter(id_[0] for id_ in pick_shares(offers, free, [], 3, packed=packed)) == expected
+
+
+@pytest.mark.parametrize(("packed", "expected"), [(False, "b"), (True, "a")])
+def test_mig_devices_follow_the_load_of_their_gpu(packed, expected):
+    offers = by_id(*(Offer(f"{gpu}{n}", gpu, None) for gpu in "ab" for n in range(3)))
+    for free in (list(offers)[1:], list(offers)[:0:-1]):
+        assert pick_shares(offers, free, [], 1, packed=packed)[0][0] == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_request_gets_that_many_distinct_ids_with_the_required_ones_or_none(seed):
+    rng = random.Random(seed)
+    offers = by_id(*(Offer(f"d{n}", f"g{n // 2}", None, rng.randint(1, 4)) for n in range(6)))
+    free = rng.sample(list(offers), rng.randint(2, len(offers)))
+    required = rng.sample(free, rng.randint(0, 2))
+    for size in range(1, len(free) + 2):
+        picked = pick_shares(offers, free, required, size, packed=rng.random() < 0.5)
+        if len(required) <= size <= len(free):
+            assert len(set(picked)) == len(picked) == size
+            assert set(required) <= set(picked) <= set(free)
+        else:
+            assert picked == []

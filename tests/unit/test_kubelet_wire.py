@@ -1,0 +1,84 @@
+"""Our messages have names of their own, so only their bytes can show that the kubelet will understand them.
+
+The stand-in kubelet shares our stubs, and would agree with any mistake.
+"""
+
+import pytest
+
+from agent.kubelet.wire import cri_pb2 as cri
+from agent.kubelet.wire import device_plugin_pb2 as wire
+from agent.plugins.device_plugin.endpoint import socket_name
+
+
+def field(number, *parts):
+    body = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
+    return bytes([number << 3 | 2, len(body)]) + body
+
+
+def integer(number, value):
+    return bytes([number << 3, value])
+
+
+GRANT = {
+    "env": {"K": "V"},
+    "mounts": [{"container_path": "/c", "host_path": "/h", "read_only": True}],
+    "nodes": [{"container_path": "/c", "host_path": "/h", "permissions": "rw"}],
+    "annotations": {"A": "B"},
+    "cdi_devices": [{"name": "n"}],
+}
+MESSAGES = [
+    (
+        wire.Introduction(version="v", socket_name="s", resource="r", options={"has_preferences": True}),
+        field(1, "v") + field(2, "s") + field(3, "r") + field(4, integer(2, 1)),
+    ),
+    (wire.Options(wants_pre_start=True), integer(1, 1)),
+    (
+        wire.DeviceList(devices=[{"id": "i", "health": "h", "topology": {"nodes": [{"id": 0}, {"id": 1}]}}]),
+        field(1, field(1, "i"), field(2, "h"), field(3, field(1), field(1, integer(1, 1)))),
+    ),
+    (
+        wire.Questions(containers=[{"available": ["a"], "required": ["r"], "size": 2}]),
+        field(1, field(1, "a"), field(2, "r"), integer(3, 2)),
+    ),
+    (wire.Preferences(containers=[{"ids": ["a"]}]), field(1, field(1, "a"))),
+    (wire.Requests(containers=[{"ids": ["a"]}]), field(1, field(1, "a"))),
+    (
+        wire.Grants(containers=[GRANT]),
+        field(
+            1,
+            field(1, field(1, "K"), field(2, "V")),
+            field(2, field(1, "/c"), field(2, "/h"), integer(3, 1)),
+            field(3, field(1, "/c"), field(2, "/h"), field(3, "rw")),
+            field(4, field(1, "A"), field(2, "B")),
+            field(5, field(1, "n")),
+        ),
+    ),
+    (cri.Identity(name="n", version="v"), field(2, "n") + field(3, "v")),
+    (cri.StatusQuestion(verbose=True), integer(1, 1)),
+    (cri.Report(details={"k": "v"}), field(2, field(1, "k"), field(2, "v"))),
+]
+
+
+@pytest.mark.parametrize(("message", "encoded"), MESSAGES, ids=[type(m).__name__ for m, _ in MESSAGES])
+def test_fields_have_the_kubelets_numbers_and_types(message, encoded):
+    assert message.SerializeToString() == encoded
+
+
+def test_methods_have_the_kubelets_names():
+    services = [*wire.DESCRIPTOR.services_by_name.values(), *cri.DESCRIPTOR.services_by_name.values()]
+    assert {method.full_name: method.server_streaming for s in services for method in s.methods} == {
+        "v1beta1.Registration.Register": False,
+        "v1beta1.DevicePlugin.GetDevicePluginOptions": False,
+        "v1beta1.DevicePlugin.ListAndWatch": True,
+        "v1beta1.DevicePlugin.GetPreferredAllocation": False,
+        "v1beta1.DevicePlugin.Allocate": False,
+        "v1beta1.DevicePlugin.PreStartContainer": False,
+        "runtime.v1.RuntimeService.Version": False,
+        "runtime.v1.RuntimeService.Status": False,
+    }
+
+
+def test_the_longest_resource_names_get_distinct_sockets_that_the_kubelet_can_dial():
+    names = {socket_name(f"nvidia.com/{'x' * 51}{last}") for last in "ab"}
+    assert len(names) == 2
+    assert all(len(f"/var/lib/kubelet/device-plugins/{name}") <= 107 for name in names)
