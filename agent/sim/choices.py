@@ -19,3 +19,9 @@ def one_of(word: str, choices: Collection[str], noun: str) -> str:
     if len(choices) <= _WORTH_LISTING:
         message += f" Choose from {', '.join(choices)}."
     raise UsageError(message)
+
+
+def within(number: int, lowest: int, highest: int, noun: str) -> int:
+    if not isinstance(number, int) or not lowest <= number <= highest:
+        raise UsageError(f"{noun} is a whole number from {lowest} to {highest}, not {number!r}.")
+    return number

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from agent.sim import devnodes, kernel, userspace
+from agent.sim import devnodes, kernel, processes, userspace
 from agent.sim.nvml.codes import Code
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS
-from agent.sim.state import Installation, Module, State
+from agent.sim.state import ComputeMode, Installation, Module, State
 from agent.sim.store import STATE_DIRECTORY, Store
 from agent.sim.tree import Tree
 
@@ -35,7 +35,7 @@ class Driver:
         self.add_files(wanted)
         if older := [old for old in state.installations if old.platform == state.platform and old != wanted]:
             userspace.uninstall(self.tree, state, older)
-        self.set_module(Module(version, devnodes.UVM_MAJOR if uvm else None))
+        self.replace_module(Module(version, devnodes.UVM_MAJOR if uvm else None))
         state.nodes = nodes
         if nodes:
             kernel.make_nodes(self.tree, state)
@@ -47,7 +47,7 @@ class Driver:
         self.tree.owned_by(_SERVICES).remove()
         self.state.nodes = False
         kernel.remove_nodes(self.tree)
-        self.set_module(None)
+        self.replace_module(None)
         self.remove_files(self.state.installations)
 
     def add_files(self, installation: Installation) -> None:
@@ -56,6 +56,14 @@ class Driver:
 
     def remove_files(self, installations: list[Installation]) -> None:
         userspace.uninstall(self.tree, self.state, installations)
+
+    def replace_module(self, module: Module | None) -> None:
+        """Unload the module, with all that it knew, and load this one."""
+        for gpu in self.state.gpus:
+            gpu.compute_mode = ComputeMode.DEFAULT
+            gpu.processes.clear()
+        processes.show(self.tree, self.state)
+        self.set_module(module)
 
     def set_module(self, module: Module | None) -> None:
         self.state.module = module
@@ -72,7 +80,7 @@ class Driver:
             return Code.NOT_FOUND
         if name == "nvidia-uvm" and module.uvm_major is None:
             module = Module(module.version, devnodes.UVM_MAJOR)
-        self.set_module(module)
+        (self.set_module if state.module else self.replace_module)(module)
         return Code.SUCCESS
 
     def share_socket(self) -> None:

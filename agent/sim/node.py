@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from agent.errors import AgentError, UsageError
-from agent.sim import daemon, devnodes, elf, kernel, topology, userspace, versions
+from agent.sim import daemon, devnodes, elf, kernel, mps, processes, topology, userspace, versions
 from agent.sim import live as lab
 from agent.sim.choices import one_of
+from agent.sim.controls.workloads import WorkloadControls
 from agent.sim.driver import Driver
 from agent.sim.mig import lay_out
 from agent.sim.nvml import HANDLERS
@@ -18,18 +19,13 @@ from agent.sim.nvml.calls import family
 from agent.sim.nvml.codes import Code
 from agent.sim.platforms import PLATFORMS
 from agent.sim.state import Fault, Gpu, Installation, Module, State
-from agent.sim.store import Store
 from agent.sim.tree import Tree
 
 _KERNEL = "6.8.0-45-generic"
 
 
-class SimNode:
+class SimNode(WorkloadControls):
     """A view of a node's directory. Any number of them, in any processes, may change one node."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = Path(root).resolve()
-        self._store = Store(self.root)
 
     @classmethod
     def create(
@@ -99,15 +95,6 @@ class SimNode:
     # What the node is like
 
     @property
-    def state(self) -> State:
-        """A copy; changing it changes nothing."""
-        return self._store.load()
-
-    @property
-    def gpus(self) -> list[Gpu]:
-        return self.state.gpus
-
-    @property
     def driver_root(self) -> PurePosixPath:
         return PurePosixPath(PLATFORMS[self.state.platform].root)
 
@@ -164,20 +151,25 @@ class SimNode:
         """In place of any other. Device nodes stay as they are, so a new `uvm_major` makes some stale."""
         with Driver.of(self._store) as driver:
             version = versions.checked(version or driver.state.version)
-            driver.set_module(Module(version, uvm_major if uvm else None))
+            driver.replace_module(Module(version, uvm_major if uvm else None))
 
     def unload_module(self) -> None:
         with Driver.of(self._store) as driver:
             if driver.state.module and (pids := self.clients()):
                 holders = ", ".join(map(str, pids))
                 raise AgentError(f"module nvidia is in use: NVML is initialised in process {holders}.")
-            driver.set_module(None)
+            driver.replace_module(None)
 
     def set_mig(self, index: int, profiles: Sequence[str] | None, *, nodes: bool = True) -> None:
         """None turns MIG off; an empty list turns it on, with no instances."""
         with Driver.of(self._store) as driver:
             state = driver.state
-            state.gpu(index).mig = lay_out(state.gpu(index), profiles)
+            gpu = state.gpu(index)
+            layout = lay_out(gpu, profiles)
+            kept = [None] if layout is None else [device.uuid for device in layout]
+            if busy := [process.pid for process in processes.running(gpu) if process.mig not in kept]:
+                raise AgentError(f"GPU {index} is in use: process {busy[0]} runs on a device that would go.")
+            gpu.mig = layout
             if nodes and state.nodes and state.module:
                 kernel.make_nodes(driver.tree, state)
             driver.set_module(state.module)
@@ -244,6 +236,7 @@ class SimNode:
 
     def _dismantle(self, *, keep_root: bool) -> None:
         daemon.stop(self._store)
+        mps.kill_daemons(self.root)
         if self.root != Path("/"):
             shutil.rmtree(self.root)
             if keep_root:

@@ -77,7 +77,7 @@ def library_content(library: Library, version: str, architecture: elf.Architectu
 
 
 def program_content(name: str) -> bytes:
-    return toolchain.compiled("smi" if name == "nvidia-smi" else "inert")
+    return toolchain.compiled({"nvidia-smi": "smi", "nvidia-cuda-mps-control": "mps"}.get(name, "inert"))
 
 
 def data_files(vulkan_icd: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Everything that is true of a simulated node. Its files and NVML's answers both follow from this."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal
 
 from agent.errors import UsageError
@@ -18,6 +19,26 @@ class MigDevice:
     compute_instance: int = 0
 
 
+class ComputeMode(IntEnum):
+    DEFAULT = 0
+    PROHIBITED = 2
+    EXCLUSIVE_PROCESS = 3
+
+
+@dataclass
+class GpuProcess:
+    pid: int
+    kind: str
+    memory_mib: int
+    utilisation: int
+    mig: str | None  # The UUID of its MIG device.
+    name: str
+    cgroups: str
+    pod: str | None = None
+    container: str | None = None
+    started: int | None = None  # Of a real process, in clock ticks since boot.
+
+
 @dataclass
 class Gpu:
     index: int
@@ -31,6 +52,8 @@ class Gpu:
     on_nvswitch: bool = False
     lost: bool = False
     mig: list[MigDevice] | None = None  # None while MIG is off.
+    compute_mode: int = ComputeMode.DEFAULT
+    processes: list[GpuProcess] = field(default_factory=list)
 
     @property
     def spec(self) -> Model:
@@ -42,6 +65,26 @@ class Gpu:
 
     def profile(self, device: MigDevice) -> Profile:
         return next(profile for profile in self.spec.profiles if profile.name == device.profile)
+
+    def mig_device(self, position: int) -> MigDevice:
+        if self.mig and 0 <= position < len(self.mig):
+            return self.mig[position]
+        present = f"its MIG devices are 0 to {len(self.mig) - 1}" if self.mig else "it has none"
+        raise UsageError(f"GPU {self.index} has no MIG device {position}: {present}.")
+
+    def memory_mib(self, device: MigDevice | None) -> tuple[int, int]:
+        """Total and reserved, of a MIG device or of the whole GPU."""
+        if device:
+            return self.profile(device).memory_mib, 0
+        return self.spec.memory_mib, self.spec.reserved_mib
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Gpu":
+        nested: dict[str, Any] = {
+            "mig": fields["mig"] and [MigDevice(**device) for device in fields["mig"]],
+            "processes": [GpuProcess(**process) for process in fields["processes"]],
+        }
+        return cls(**fields | nested)
 
 
 @dataclass(frozen=True)
@@ -96,10 +139,7 @@ class State:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "State":
         nested: dict[str, Any] = {
-            "gpus": [
-                Gpu(**gpu | {"mig": gpu["mig"] and [MigDevice(**device) for device in gpu["mig"]]})
-                for gpu in fields["gpus"]
-            ],
+            "gpus": [Gpu.from_json(gpu) for gpu in fields["gpus"]],
             "module": fields["module"] and Module(**fields["module"]),
             "installations": [Installation(**installation) for installation in fields["installations"]],
             "faults": [Fault(**fault) for fault in fields["faults"]],

@@ -15,7 +15,7 @@ from agent.errors import AgentError, UsageError
 from agent.sim.state import State
 
 STATE_DIRECTORY = "/var/lib/gpu-sim"  # Also in native/wire.h, as are the socket's and holders' names.
-FORMAT = 1
+FORMAT = 2
 
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -92,7 +92,7 @@ class Follower:
     """The latest state, at the price of one `stat` while it does not change."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
         self._path = str(store.file)
         self._lock = threading.Lock()
         self._reload()
@@ -109,5 +109,5 @@ class Follower:
         # old file is kept open so that its number is not used again.
         pin = os.open(self._path, os.O_RDONLY)
         self._unpin = weakref.finalize(self, os.close, pin)
-        self._state = self._store.load()
+        self._state = self.store.load()
         self._inode = os.fstat(pin).st_ino

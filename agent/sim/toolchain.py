@@ -20,6 +20,7 @@ _RECIPES = {
     "nvml": f"nvml.c {_LIBRARY} -Wl,-soname,libnvidia-ml.so.1",
     "cuda": f"cuda.c {_LIBRARY} -Wl,-soname,libcuda.so.1",
     "smi": "smi.c -Wl,--as-needed -ldl",
+    "mps": "mps.c",
     "inert": "inert.c",
     "modprobe": "modprobe.c -static -nostdlib -ffreestanding -fno-stack-protector",
 }

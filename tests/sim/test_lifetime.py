@@ -15,6 +15,7 @@ import pytest
 from agent.errors import AgentError, UsageError
 from agent.sim import live
 from agent.sim.node import SimNode
+from agent.sim.store import FORMAT
 from tests.sim.client import until
 
 
@@ -105,8 +106,8 @@ def test_state_of_another_format_is_refused(make_node):
     original = file.read_text()
     until(lambda: daemons(node))
     node.stop_daemon()
-    file.write_text(original.replace('"format": 1', '"format": 2'))
-    with pytest.raises(AgentError, match="format 2"):
+    file.write_text(original.replace(f'"format": {FORMAT}', '"format": 0'))
+    with pytest.raises(AgentError, match="format 0"):
         SimNode.open(node.root)
     file.write_text(original)
 

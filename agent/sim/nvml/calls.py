@@ -81,6 +81,7 @@ class Call:
         self.request = request
         self.caller = caller
         self.process = process
+        self.store = follower.store
         self._follower = follower
         self.state: State = follower.current()
 

@@ -7,9 +7,8 @@ from agent.sim.nvml.codes import Code, NvmlError
 from agent.sim.nvml.handles import Device
 from agent.sim.state import Gpu
 
-MIB = 2**20
 _BRAND_NVIDIA = 14
-_COMPUTE_MODE_DEFAULT = _NOT_VIRTUALISED = 0
+_NOT_VIRTUALISED = 0
 
 
 @answers("nvmlDeviceGetName")
@@ -63,11 +62,6 @@ def persistence_mode(call: Call, gpu: Gpu, mode: Out) -> None:
     mode.put_uint("persistenced" in call.state.extras)
 
 
-@answers("nvmlDeviceGetComputeMode")
-def compute_mode(call: Call, gpu: Gpu, mode: Out) -> None:
-    mode.put_uint(_COMPUTE_MODE_DEFAULT)
-
-
 @answers("nvmlDeviceGetVirtualizationMode")
 def virtualisation_mode(call: Call, gpu: Gpu, mode: Out) -> None:
     mode.put_uint(_NOT_VIRTUALISED)
@@ -86,31 +80,9 @@ def memory_affinity(call: Call, gpu: Gpu, words: int, mask: Out) -> None:
     mask.put_bytes((1 << gpu.numa_node).to_bytes(8 * words, "little"))
 
 
-@answers("nvmlDeviceGetMemoryInfo")
-def memory(call: Call, device: Device, info: Out) -> None:
-    total, reserved = _memory(device)
-    info.put(structs.MEMORY, total, total - reserved, reserved)
-
-
-@answers("nvmlDeviceGetMemoryInfo_v2")
-def memory_v2(call: Call, device: Device, info: Out) -> None:
-    total, reserved = _memory(device)
-    info.put_versioned({2: (structs.MEMORY_V2, (total, reserved, total - reserved, 0))})
-
-
 @answers("nvmlDeviceGetPciInfo", "nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo_v3")
 def pci(call: Call, gpu: Gpu, info: Out) -> None:
     put_pci_info(info, gpu.bus_id, gpu.spec.device_id, gpu.spec.subsystem_id)
-
-
-@answers(
-    "nvmlDeviceGetComputeRunningProcesses_v3",
-    "nvmlDeviceGetGraphicsRunningProcesses_v3",
-    "nvmlDeviceGetMPSComputeRunningProcesses_v3",
-)
-def processes(call: Call, device: Device, count: Out) -> None:
-    """Nothing computes on a simulated GPU."""
-    count.put_uint(0)
 
 
 def put_pci_info(info: Out, bus_id: str, device_id: int, subsystem_id: int) -> None:
@@ -118,9 +90,3 @@ def put_pci_info(info: Out, bus_id: str, device_id: int, subsystem_id: int) -> N
     legacy = bus_id.upper().encode()
     ids = device_id << 16 | NVIDIA, subsystem_id << 16 | NVIDIA
     info.put(structs.PCI_INFO, legacy, 0, int(bus_id[5:7], 16), 0, *ids, b"0000" + legacy)
-
-
-def _memory(device: Device) -> tuple[int, int]:
-    if device.mig:
-        return device.gpu.profile(device.mig).memory_mib * MIB, 0
-    return device.gpu.spec.memory_mib * MIB, device.gpu.spec.reserved_mib * MIB

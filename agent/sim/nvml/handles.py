@@ -6,6 +6,8 @@ from typing import ClassVar, Self
 from agent.sim.nvml.codes import Code, NvmlError
 from agent.sim.state import Gpu, MigDevice, State
 
+NO_INSTANCE = 0xFFFFFFFF, 0xFFFFFFFF  # In place of the ids of a GPU instance and its compute instance.
+
 
 @dataclass(frozen=True)
 class Device:

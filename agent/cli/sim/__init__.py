@@ -4,18 +4,16 @@ import argparse
 import json
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from agent.cli.sim import show, workloads
 from agent.errors import AgentError, UsageError
-from agent.model.text import counted, printable
+from agent.model.text import printable
 from agent.sim import versions
 from agent.sim.devnodes import EXTRAS
 from agent.sim.hardware import MODELS
 from agent.sim.node import SimNode
 from agent.sim.platforms import PLATFORMS
-from agent.sim.state import Fault, Gpu
 from agent.sim.topology import LINKS, MAX_GPUS
 
 _Action = Callable[[argparse.Namespace], None]
@@ -33,12 +31,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         return child
 
     _configure_create(command("create", _create, "Make a node in a new or empty directory"))
-    show = command("show", _show, "Show a node's GPUs, driver and faults")
-    show.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    showing = command("show", _show, "Show a node's GPUs, driver and faults")
+    showing.add_argument("--json", action="store_true", help="print JSON, for scripts")
     _configure_driver(command("driver", _driver, "Install, upgrade or remove the driver"))
     mig = command("mig", _mig, "Set the MIG layout of a GPU")
     mig.add_argument("gpu", type=int, metavar="GPU", help="its index")
     mig.add_argument("layout", nargs="+", metavar="LAYOUT", help=_LAYOUT_HELP)
+    workloads.configure_process(command("process", workloads.process, "Add or remove a GPU's process"))
+    workloads.configure_compute_mode(command("compute-mode", workloads.compute_mode, "Set a compute mode"))
     _configure_fault(command("fault", _fault, "Inject a fault, or clear them all"))
     command("destroy", _destroy, "Stop a node's daemon and delete its directory")
 
@@ -132,7 +132,7 @@ def _create(arguments: argparse.Namespace) -> None:
         machine=arguments.machine,
         live=arguments.live,
     )
-    _print(node)
+    show.print_node(node)
     root = printable(shlex.quote(str(node.root)))
     print(f"\nLook at it:  GPU_AGENT_HOST_ROOT={root} gpu-agent doctor")
     print(f"Remove it:   gpu-agent sim destroy {root}")
@@ -141,9 +141,9 @@ def _create(arguments: argparse.Namespace) -> None:
 def _show(arguments: argparse.Namespace) -> None:
     node = SimNode.open(arguments.root)
     if arguments.json:
-        print(json.dumps(_report(node), indent=2))
+        print(json.dumps(show.report(node), indent=2))
     else:
-        _print(node)
+        show.print_node(node)
 
 
 def _driver(arguments: argparse.Namespace) -> None:
@@ -161,13 +161,13 @@ def _driver(arguments: argparse.Namespace) -> None:
             node.load_module(arguments.version, uvm=not arguments.no_uvm)
         case "unload":
             node.unload_module()
-    _print_driver(node)
+    show.print_driver(node)
 
 
 def _mig(arguments: argparse.Namespace) -> None:
     node = SimNode.open(arguments.root)
     node.set_mig(arguments.gpu, _layout(",".join(arguments.layout)))
-    print(f"GPU {arguments.gpu}: {_describe_mig(node.gpus[arguments.gpu]) or 'MIG off'}")
+    print(f"GPU {arguments.gpu}: {show.describe_mig(node.gpus[arguments.gpu]) or 'MIG off'}")
 
 
 def _fault(arguments: argparse.Namespace) -> None:
@@ -183,7 +183,7 @@ def _fault(arguments: argparse.Namespace) -> None:
             node.fail(arguments.call, arguments.code, arguments.gpu)
         case "clear":
             node.clear_faults()
-    _print_faults(node)
+    show.print_faults(node)
 
 
 def _destroy(arguments: argparse.Namespace) -> None:
@@ -205,69 +205,3 @@ def _assignment(text: str) -> tuple[int, list[str] | None]:
     if not (equals and index.isdecimal()):
         raise UsageError(f"--mig takes a GPU's index and its layout, such as 0=3g.20gb,1g.5gb; not {text!r}.")
     return int(index), _layout(layout)
-
-
-def _report(node: SimNode) -> dict[str, Any]:
-    state = node.state
-    return {
-        "root": str(node.root),
-        "platform": state.platform,
-        "live": state.live,
-        "driver_root": str(node.driver_root),
-        "dev_root": str(node.dev_root),
-        "library_dir": str(node.library_dir),
-        "module": state.module and asdict(state.module),
-        "libraries": [asdict(installation) for installation in state.installations],
-        "extras": state.extras,
-        "clique": state.clique,
-        "gpus": [{"name": gpu.name, **asdict(gpu)} for gpu in state.gpus],
-        "faults": [asdict(fault) for fault in state.faults],
-        "clients": node.clients(),
-    }
-
-
-def _print(node: SimNode) -> None:
-    state = node.state
-    print(f"Node       {printable(str(node.root))} ({state.platform}, {counted(len(state.gpus), 'GPU')})")
-    _print_driver(node)
-    print(f"Clients    {', '.join(map(str, node.clients())) or 'none'}")
-    _print_faults(node)
-    if state.gpus:
-        width = max(len(gpu.name) for gpu in state.gpus)
-        print(f"\nGPU  {'NAME':{width}}  MINOR  NUMA  UUID")
-        for gpu in state.gpus:
-            print(f"{gpu.index:<3}  {gpu.name:{width}}  {gpu.minor:<5}  {gpu.numa_node:<4}  {gpu.uuid}")
-            if layout := _describe_mig(gpu):
-                print(f"     {layout}")
-
-
-def _print_driver(node: SimNode) -> None:
-    state = node.state
-    module = state.module and state.module.version + (
-        "" if state.module.uvm_major else ", without nvidia-uvm"
-    )
-    print(f"Module     {module or 'not loaded'}")
-    places = []
-    for found in state.installations:
-        platform = PLATFORMS[found.platform]
-        places.append(
-            f"{found.version} in {platform.host_path(platform.libraries, found.version, state.kernel)}"
-        )
-    print(f"Libraries  {'; '.join(places) or 'none'}")
-
-
-def _print_faults(node: SimNode) -> None:
-    state = node.state
-    lost = [f"GPU {gpu.index} is lost" for gpu in state.gpus if gpu.lost]
-    print(f"Faults     {'; '.join([*lost, *map(_describe_fault, state.faults)]) or 'none'}")
-
-
-def _describe_fault(fault: Fault) -> str:
-    effect = {"hang": "hangs", "crash": "crashes", "fail": f"returns {fault.code}"}[fault.kind]
-    return f"{fault.call or 'every call'}{'' if fault.gpu is None else f' for GPU {fault.gpu}'} {effect}"
-
-
-def _describe_mig(gpu: Gpu) -> str | None:
-    if gpu.mig is None:
-        return None
-    return f"MIG on: {', '.join(device.profile for device in gpu.mig) or 'no instances'}"

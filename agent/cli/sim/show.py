@@ -1,0 +1,96 @@
+"""A node in words, and as JSON."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from agent.model.text import counted, printable
+from agent.sim.mps import MpsDaemon
+from agent.sim.node import SimNode
+from agent.sim.platforms import PLATFORMS
+from agent.sim.processes import running
+from agent.sim.state import ComputeMode, Fault, Gpu
+
+
+def report(node: SimNode) -> dict[str, Any]:
+    state = node.state
+    return {
+        "root": str(node.root),
+        "platform": state.platform,
+        "live": state.live,
+        "driver_root": str(node.driver_root),
+        "dev_root": str(node.dev_root),
+        "library_dir": str(node.library_dir),
+        "module": state.module and asdict(state.module),
+        "libraries": [asdict(installation) for installation in state.installations],
+        "extras": state.extras,
+        "clique": state.clique,
+        "gpus": [{"name": gpu.name, **asdict(replace(gpu, processes=running(gpu)))} for gpu in state.gpus],
+        "faults": [asdict(fault) for fault in state.faults],
+        "clients": node.clients(),
+        "mps": [asdict(daemon) for daemon in node.mps_daemons()],
+    }
+
+
+def print_node(node: SimNode) -> None:
+    state = node.state
+    print(f"Node       {printable(str(node.root))} ({state.platform}, {counted(len(state.gpus), 'GPU')})")
+    print_driver(node)
+    print(f"Clients    {', '.join(map(str, node.clients())) or 'none'}")
+    for daemon in node.mps_daemons():
+        print(f"MPS        {_describe_mps(daemon)}")
+    print_faults(node)
+    if state.gpus:
+        width = max(len(gpu.name) for gpu in state.gpus)
+        print(f"\nGPU  {'NAME':{width}}  MINOR  NUMA  UUID")
+        for gpu in state.gpus:
+            print(f"{gpu.index:<3}  {gpu.name:{width}}  {gpu.minor:<5}  {gpu.numa_node:<4}  {gpu.uuid}")
+            for line in _details(gpu):
+                print(f"     {line}")
+
+
+def print_driver(node: SimNode) -> None:
+    state = node.state
+    module = state.module and state.module.version + (
+        "" if state.module.uvm_major else ", without nvidia-uvm"
+    )
+    print(f"Module     {module or 'not loaded'}")
+    places = []
+    for found in state.installations:
+        platform = PLATFORMS[found.platform]
+        places.append(
+            f"{found.version} in {platform.host_path(platform.libraries, found.version, state.kernel)}"
+        )
+    print(f"Libraries  {'; '.join(places) or 'none'}")
+
+
+def print_faults(node: SimNode) -> None:
+    state = node.state
+    lost = [f"GPU {gpu.index} is lost" for gpu in state.gpus if gpu.lost]
+    print(f"Faults     {'; '.join([*lost, *map(_describe_fault, state.faults)]) or 'none'}")
+
+
+def _describe_fault(fault: Fault) -> str:
+    effect = {"hang": "hangs", "crash": "crashes", "fail": f"returns {fault.code}"}[fault.kind]
+    return f"{fault.call or 'every call'}{'' if fault.gpu is None else f' for GPU {fault.gpu}'} {effect}"
+
+
+def describe_mig(gpu: Gpu) -> str | None:
+    if gpu.mig is None:
+        return None
+    return f"MIG on: {', '.join(device.profile for device in gpu.mig) or 'no instances'}"
+
+
+def _details(gpu: Gpu) -> list[str]:
+    lines = [layout] if (layout := describe_mig(gpu)) else []
+    if gpu.compute_mode:
+        lines.append(f"Compute mode {ComputeMode(gpu.compute_mode).name.lower()}")
+    for process in running(gpu):
+        use = f"{process.kind}, {process.memory_mib} MiB, {process.utilisation}%"
+        lines.append(f"Process {process.pid}: {use}{f', on {process.mig}' if process.mig else ''}")
+    return lines
+
+
+def _describe_mps(daemon: MpsDaemon) -> str:
+    limits = "".join(f", {mib} MiB of device {device}" for device, mib in daemon.memory_limits_mib.items())
+    threads = f"{daemon.thread_percentage:g}% of threads"
+    return f"{daemon.pid} in {printable(daemon.pipe_directory)}: {threads}{limits}"

@@ -1,0 +1,43 @@
+"""Finds the MPS control daemons that were started from a node's files. native/mps.c is that program."""
+
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_REPORT = "fd/63"
+_REPORT_NAME = "/memfd:gpu-sim-mps"
+
+
+@dataclass(frozen=True)
+class MpsDaemon:
+    pid: int
+    pipe_directory: str  # As the daemon was told them, as are the next two.
+    log_directory: str
+    devices: list[str]
+    thread_percentage: float
+    memory_limits_mib: dict[int, int]  # By position in `devices`.
+
+
+def daemons(root: Path) -> list[MpsDaemon]:
+    found = []
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):  # Another user's process, one that has ended, or one with no report.
+            if os.readlink(f"/proc/{pid}/{_REPORT}").startswith(_REPORT_NAME):
+                program = Path(os.readlink(f"/proc/{pid}/exe"))
+                if program.is_relative_to(root):
+                    found.append(_parse(int(pid), Path(f"/proc/{pid}/{_REPORT}").read_bytes()))
+    return sorted(found, key=lambda daemon: daemon.pipe_directory)
+
+
+def kill_daemons(root: Path) -> None:
+    for daemon in daemons(root):
+        with suppress(ProcessLookupError):
+            os.kill(daemon.pid, signal.SIGKILL)
+
+
+def _parse(pid: int, report: bytes) -> MpsDaemon:
+    pipes, logs, devices, percentage, *limits = os.fsdecode(report).split("\0")
+    limited = {device: int(limit) for device, limit in enumerate(limits) if int(limit)}
+    return MpsDaemon(pid, pipes, logs, devices.split(",") if devices else [], float(percentage), limited)

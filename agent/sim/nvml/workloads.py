@@ -1,0 +1,92 @@
+"""What runs on a GPU: its compute mode, its processes, and the memory that they take."""
+
+import os
+import time
+from collections.abc import Sequence
+from struct import Struct
+
+from agent.sim.nvml import structs
+from agent.sim.nvml.calls import Call, Out, Wide, answers
+from agent.sim.nvml.codes import Code, NvmlError
+from agent.sim.nvml.handles import NO_INSTANCE, Device
+from agent.sim.processes import running
+from agent.sim.state import ComputeMode, Gpu
+
+MIB = 2**20
+_EXCLUSIVE_THREAD = 1
+_KIND_BY_CALL = {
+    "nvmlDeviceGetComputeRunningProcesses_v3": "compute",
+    "nvmlDeviceGetGraphicsRunningProcesses_v3": "graphics",
+    "nvmlDeviceGetMPSComputeRunningProcesses_v3": "mps",
+}
+
+
+@answers("nvmlDeviceGetComputeMode")
+def compute_mode(call: Call, gpu: Gpu, mode: Out) -> None:
+    mode.put_uint(gpu.compute_mode)
+
+
+@answers("nvmlDeviceSetComputeMode")
+def set_compute_mode(call: Call, gpu: Gpu, mode: int) -> None:
+    if mode == _EXCLUSIVE_THREAD or gpu.mig is not None:
+        raise NvmlError(Code.NOT_SUPPORTED)
+    if mode not in list(ComputeMode):
+        raise NvmlError(Code.INVALID_ARGUMENT)
+    if call.caller.uid not in (0, os.geteuid()):  # The owner of a scratch tree is its root.
+        raise NvmlError(Code.NO_PERMISSION)
+    with call.store.edit() as state:
+        state.gpu(gpu.index).compute_mode = mode
+
+
+@answers(*_KIND_BY_CALL)
+def processes(call: Call, device: Device, count: Out, array: Wide) -> None:
+    instances = {mig.uuid: (mig.gpu_instance, mig.compute_instance) for mig in device.gpu.mig or ()}
+    rows = [
+        (process.pid, process.memory_mib * MIB, *instances.get(process.mig or "", NO_INSTANCE))
+        for process in running(device.gpu, device.mig)
+        if process.kind == _KIND_BY_CALL[call.request.call]
+    ]
+    _put_rows(call, count, array, structs.PROCESS_INFO, rows)
+
+
+@answers("nvmlDeviceGetProcessUtilization")
+def process_utilisation(call: Call, gpu: Gpu, array: Wide, count: Out, last_seen: Wide) -> None:
+    if gpu.mig is not None:
+        raise NvmlError(Code.NOT_SUPPORTED)
+    now = time.time_ns() // 1000
+    rows = [
+        (process.pid, now, process.utilisation, process.utilisation // 2, 0, 0)
+        for process in running(gpu)
+        if process.utilisation and now > last_seen
+    ]
+    if not rows:
+        raise NvmlError(Code.NOT_FOUND)
+    _put_rows(call, count, array, structs.PROCESS_UTILIZATION_SAMPLE, rows)
+
+
+@answers("nvmlDeviceGetMemoryInfo")
+def memory(call: Call, device: Device, info: Out) -> None:
+    total, reserved, free, used = _memory(device)
+    info.put(structs.MEMORY, total, free, reserved + used)
+
+
+@answers("nvmlDeviceGetMemoryInfo_v2")
+def memory_v2(call: Call, device: Device, info: Out) -> None:
+    info.put_versioned({2: (structs.MEMORY_V2, _memory(device))})
+
+
+def _memory(device: Device) -> tuple[int, int, int, int]:
+    """Total, reserved, free and used, in bytes."""
+    total, reserved = device.gpu.memory_mib(device.mig)
+    used = sum(process.memory_mib for process in running(device.gpu, device.mig))
+    return total * MIB, reserved * MIB, (total - reserved - used) * MIB, used * MIB
+
+
+def _put_rows(call: Call, count: Out, array: int, layout: Struct, rows: Sequence[Sequence[int]]) -> None:
+    """The count says how much room the array has, and then how much it needs."""
+    room = count.get_uint() if array else 0
+    count.put_uint(len(rows))
+    if len(rows) > room:
+        raise NvmlError(Code.INSUFFICIENT_SIZE)
+    if rows:
+        Out(call.caller, array).put_bytes(b"".join(layout.pack(*row) for row in rows))
