@@ -80,11 +80,10 @@ async def test_a_second_runtime_that_may_be_the_kubelets_rules_cdi_out(tmp_path,
         assert await auto(tmp_path) == "plain"
 
 
-async def test_a_socket_that_does_not_speak_cri_is_passed_over(tmp_path):
+async def test_a_socket_that_does_not_speak_cri_is_passed_over(tmp_path, monkeypatch):
     (tmp_path / "run/containerd").mkdir(parents=True)
-    mute = await asyncio.start_unix_server(
-        lambda _, writer: writer.close(), tmp_path / "run/containerd/containerd.sock"
-    )
+    monkeypatch.chdir(tmp_path / "run/containerd")  # the whole path may be too long for a socket
+    mute = await asyncio.start_unix_server(lambda _, writer: writer.close(), "containerd.sock")
     async with mute, runtime(tmp_path, CRIO, "cri-o", "1.31.0"):
         assert await auto(tmp_path) == "/var/run/cdi"
 
