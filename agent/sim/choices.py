@@ -1,6 +1,8 @@
 """Checks on what a user asks of the simulator."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from enum import IntEnum, IntFlag
 
 from agent.errors import UsageError
 from agent.model.text import nearest
@@ -21,7 +23,18 @@ def one_of(word: str, choices: Collection[str], noun: str) -> str:
     raise UsageError(message)
 
 
-def within(number: int, lowest: int, highest: int, noun: str) -> int:
-    if not isinstance(number, int) or not lowest <= number <= highest:
-        raise UsageError(f"{noun} is a whole number from {lowest} to {highest}, not {number!r}.")
-    return number
+def number(value: object, lowest: int, highest: int, noun: str) -> int:
+    """A whole number, or its text in decimal or with 0x."""
+    with suppress(ValueError):
+        text = str(value).lower()
+        if lowest <= (found := int(text, 16 if text.startswith("0x") else 10)) <= highest:
+            return found
+    raise UsageError(f"{noun} is a whole number from {lowest} to {highest}, not {value!r}.")
+
+
+def member(value: object, choices: type[IntEnum | IntFlag], noun: str) -> int:
+    """By its name, or by its number."""
+    by_name = {name.lower(): int(choice) for name, choice in choices.__members__.items()}
+    by_number = {str(choice): choice for choice in by_name.values()}
+    word = str(value).replace("-", "_")
+    return by_number[word] if word in by_number else by_name[one_of(word, by_name, noun)]

@@ -4,7 +4,8 @@ import fcntl
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import agent
@@ -13,7 +14,7 @@ from agent.sim.nvml.wire import REQUEST
 from agent.sim.store import Store
 from agent.sim.tree import short_path
 
-STOP = "stop"
+STOP, WAKE = "stop", "wake"
 
 
 def start(store: Store) -> None:
@@ -54,13 +55,27 @@ def stop(store: Store) -> None:
     """Return once it has ended."""
     with (
         suppress(ConnectionError, FileNotFoundError),
+        _telling(store, STOP),
+        _lock_file(store).open() as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def wake(store: Store) -> None:
+    """Have the calls that wait for an event look now."""
+    with suppress(ConnectionError, FileNotFoundError), _telling(store, WAKE):
+        pass
+
+
+@contextmanager
+def _telling(store: Store, word: str) -> Iterator[None]:
+    with (
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection,
         short_path(store.socket) as address,
     ):
         connection.connect(address)
-        connection.send(REQUEST.pack(STOP.encode(), b"", *[0] * 6))
-        with _lock_file(store).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        connection.send(REQUEST.pack(word.encode(), b"", *[0] * 6))
+        yield
 
 
 def _lock_file(store: Store) -> Path:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from agent.sim import devnodes, kernel, processes, userspace
+from agent.sim import devnodes, kernel, kmsg, processes, procfs, userspace
 from agent.sim.nvml.codes import Code
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS
 from agent.sim.state import ComputeMode, Installation, Module, State
@@ -61,9 +61,13 @@ class Driver:
         """Unload the module, with all that it knew, and load this one."""
         for gpu in self.state.gpus:
             gpu.compute_mode = ComputeMode.DEFAULT
+            gpu.health = gpu.health.after_reset()
             gpu.processes.clear()
         processes.show(self.tree, self.state)
+        self.tree.retire("/sys/module/nvidia")
         self.set_module(module)
+        if module:
+            kmsg.append(self.tree, self.state, [f"NVRM: loading {procfs.banner(module.version)}"])
 
     def set_module(self, module: Module | None) -> None:
         self.state.module = module

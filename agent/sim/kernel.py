@@ -2,7 +2,7 @@
 
 import uuid
 
-from agent.sim import devnodes, live, procfs, sysfs
+from agent.sim import devnodes, kmsg, live, procfs, sysfs
 from agent.sim.platforms import PLATFORMS
 from agent.sim.state import State
 from agent.sim.tree import Tree
@@ -15,9 +15,15 @@ def boot(tree: Tree, state: State) -> None:
         tree.directory("/sys/module")
         tree.write("/proc/sys/kernel/modprobe", "/sbin/modprobe\n")
         tree.write("/proc/sys/kernel/osrelease", f"{state.kernel}\n")
-        tree.write("/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+        _new_boot_id(tree, state)
+    kmsg.start(tree, state)
     show_bus(tree, state)
     show_modules(tree, state)
+
+
+def reboot(tree: Tree, state: State) -> None:
+    kmsg.start(tree, state)
+    _new_boot_id(tree, state)
 
 
 def show_bus(tree: Tree, state: State) -> None:
@@ -53,3 +59,10 @@ def _make_only(tree: Tree, nodes: list[devnodes.Node]) -> None:
     for node in nodes:
         tree.device(*node)
     tree.remove(keep={tree.resolve(node.path) for node in nodes})
+
+
+def _new_boot_id(tree: Tree, state: State) -> None:
+    if state.live:
+        live.show_boot_id(state, f"{uuid.uuid4()}\n")
+    else:
+        tree.write(live.BOOT_ID, f"{uuid.uuid4()}\n")

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from agent.errors import AgentError, UsageError
+from agent.sim import kmsg
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS, Platform
 from agent.sim.state import State
 from agent.sim.store import STATE_DIRECTORY
@@ -17,8 +18,11 @@ from agent.sim.sysfs import PCI
 from agent.sim.tree import Tree
 
 MARKER = Path("/run/gpu-agent-lab")
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _SCRATCH = Path("/run/gpu-sim")
 _DEVICES = _SCRATCH / "devices"
+_BOOT_ID = _SCRATCH / "boot_id"
+_REAL_LOG = Path("/dev/.kmsg-of-the-machine")  # The device, while a file has its name.
 
 
 def require_lab(root: Path) -> None:
@@ -40,6 +44,8 @@ def require_possible(platform: str) -> None:
 
 def cover_kernel(state: State) -> None:
     _SCRATCH.mkdir(exist_ok=True)
+    if Path(kmsg.PATH).is_char_device():
+        os.rename(kmsg.PATH, _REAL_LOG)
     _DEVICES.touch()
     _mount(state, "/proc/devices", "--bind", str(_DEVICES))
     for directory in ("/proc/driver", "/sys/module", PCI):
@@ -51,10 +57,15 @@ def cover_kernel(state: State) -> None:
 
 
 def show_devices(text: str) -> None:
-    """A file that is mounted cannot be replaced, only rewritten."""
-    with _DEVICES.open("r+") as file:
-        file.write(text)
-        file.truncate()
+    _rewrite(_DEVICES, text)
+
+
+def show_boot_id(state: State, text: str) -> None:
+    """The machine's own stays in view until the first reboot."""
+    _BOOT_ID.touch()
+    _rewrite(_BOOT_ID, text)
+    if BOOT_ID not in state.mounts:
+        _mount(state, BOOT_ID, "--bind", str(_BOOT_ID))
 
 
 def make_room(tree: Tree, state: State, platform: Platform) -> None:
@@ -76,7 +87,9 @@ def uncover(state: State) -> None:
 
 
 def sweep_dev() -> None:
-    """Remove the nodes and links that others made for the simulated driver."""
+    """Put the kernel log back, and remove the nodes and links that others made for the simulated driver."""
+    if _REAL_LOG.exists():
+        _REAL_LOG.replace(kmsg.PATH)
     for path in Path("/dev").glob("nvidia*"):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
@@ -92,6 +105,13 @@ def loader_cache(directories: Iterable[str]) -> bytes:
     draft = _SCRATCH / "ld.so.cache"
     _run("/sbin/ldconfig", "-X", "-C", str(draft), *sorted(directories))
     return draft.read_bytes()
+
+
+def _rewrite(path: Path, text: str) -> None:
+    """A file that is mounted cannot be replaced."""
+    with path.open("r+") as file:
+        file.write(text)
+        file.truncate()
 
 
 def _make_room_for_dmi(state: State) -> None:

@@ -11,6 +11,7 @@ from agent.errors import AgentError, UsageError
 from agent.sim import daemon, devnodes, elf, kernel, mps, processes, topology, userspace, versions
 from agent.sim import live as lab
 from agent.sim.choices import one_of
+from agent.sim.controls.health import HealthControls
 from agent.sim.controls.workloads import WorkloadControls
 from agent.sim.driver import Driver
 from agent.sim.mig import lay_out
@@ -24,7 +25,7 @@ from agent.sim.tree import Tree
 _KERNEL = "6.8.0-45-generic"
 
 
-class SimNode(WorkloadControls):
+class SimNode(HealthControls, WorkloadControls):
     """A view of a node's directory. Any number of them, in any processes, may change one node."""
 
     @classmethod
@@ -174,13 +175,7 @@ class SimNode(WorkloadControls):
                 kernel.make_nodes(driver.tree, state)
             driver.set_module(state.module)
 
-    # Faults
-
-    def lose_gpu(self, index: int) -> None:
-        """It falls off the bus."""
-        with Driver.of(self._store) as driver:
-            driver.state.gpu(index).lost = True
-            kernel.show_bus(driver.tree, driver.state)
+    # Faults of NVML itself
 
     def hang(self, index: int | None = None, call: str | None = None) -> None:
         """Calls block until the fault is cleared. None stands for any GPU, or for any call."""
@@ -193,14 +188,6 @@ class SimNode(WorkloadControls):
     def fail(self, call: str | None, code: int | str, index: int | None = None) -> None:
         """Calls return an NVML code, given by number or by a name such as NOT_SUPPORTED."""
         self._add(Fault("fail", index, call and _checked_call(call), _checked_code(code)))
-
-    def clear_faults(self) -> None:
-        """Lost GPUs return, and hung calls go on."""
-        with Driver.of(self._store) as driver:
-            driver.state.faults.clear()
-            for gpu in driver.state.gpus:
-                gpu.lost = False
-            kernel.show_bus(driver.tree, driver.state)
 
     def stop_daemon(self) -> None:
         """Calls fail until the node is opened again."""

@@ -8,6 +8,7 @@ from agent.sim.state import Gpu, Module, State
 
 _DRIVER = "/proc/driver/nvidia"
 _GPU_MINORS = 32
+_COMPILER = "GCC version:  gcc version 12.3.0\n"
 _PARAMETERS = "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n"
 
 
@@ -15,7 +16,7 @@ def driver_files(state: State) -> dict[str, str]:
     if state.module is None:
         return {}
     files = {
-        f"{_DRIVER}/version": _version(state.module.version),
+        f"{_DRIVER}/version": f"NVRM version: {banner(state.module.version)}\n{_COMPILER}",
         f"{_DRIVER}/params": _PARAMETERS,
         f"{_DRIVER}/capabilities/mig/config": _capability(mig.CONFIG_MINOR, 0o400),
         f"{_DRIVER}/capabilities/mig/monitor": _capability(mig.MONITOR_MINOR, 0o444),
@@ -64,13 +65,13 @@ def _driver_majors(state: State, module: Module) -> list[tuple[int, str]]:
     return majors
 
 
-def _version(version: str) -> str:
+def banner(version: str) -> str:
+    """How the module introduces itself."""
     if versions.numbers(version)[0] >= 560:  # From here on, the open module is the default.
         module = f"Open Kernel Module for {ARCH}  {version}  Release Build  (builder@sim)"
     else:
         module = f"{ARCH} Kernel Module  {version}"
-    built = "Fri May 31 09:35:42 UTC 2024"
-    return f"NVRM version: NVIDIA UNIX {module}  {built}\nGCC version:  gcc version 12.3.0\n"
+    return f"NVIDIA UNIX {module}  Fri May 31 09:35:42 UTC 2024"
 
 
 def _information(gpu: Gpu) -> str:

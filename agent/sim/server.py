@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from agent.sim.daemon import STOP
+from agent.sim.daemon import STOP, WAKE
 from agent.sim.driver import Driver
 from agent.sim.nvml.calls import Call, Process
 from agent.sim.nvml.codes import Code
+from agent.sim.nvml.events import wake_waiters
 from agent.sim.nvml.system import initialise_cuda
 from agent.sim.nvml.wire import Caller, Request
 from agent.sim.store import Follower, Store
@@ -54,6 +55,9 @@ class Server:
         match request.call.split(" ", 1):
             case ["cuInit"]:
                 return initialise_cuda(Call(request, caller, process, self._follower))
+            case [name] if name == WAKE:
+                wake_waiters()
+                return Code.SUCCESS
             case [name] if name != STOP:
                 return Call(request, caller, process, self._follower).run()
             case _ if caller.uid not in (0, os.geteuid()):

@@ -5,7 +5,9 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from agent.errors import UsageError
+from agent.sim import versions
 from agent.sim.hardware import MODELS, Model, Profile, Switch
+from agent.sim.health import Health
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Gpu:
     bridged_to: int | None = None
     on_nvswitch: bool = False
     lost: bool = False
+    hidden: bool = False  # From NVML, though it is on the bus.
+    health: Health = field(default_factory=Health)
     mig: list[MigDevice] | None = None  # None while MIG is off.
     compute_mode: int = ComputeMode.DEFAULT
     processes: list[GpuProcess] = field(default_factory=list)
@@ -62,6 +66,11 @@ class Gpu:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def wired(self) -> bool:
+        """Whether its NVLinks lead anywhere."""
+        return self.on_nvswitch or self.bridged_to is not None
 
     def profile(self, device: MigDevice) -> Profile:
         return next(profile for profile in self.spec.profiles if profile.name == device.profile)
@@ -82,6 +91,7 @@ class Gpu:
     def from_json(cls, fields: dict[str, Any]) -> "Gpu":
         nested: dict[str, Any] = {
             "mig": fields["mig"] and [MigDevice(**device) for device in fields["mig"]],
+            "health": Health(**fields["health"]),
             "processes": [GpuProcess(**process) for process in fields["processes"]],
         }
         return cls(**fields | nested)
@@ -123,6 +133,7 @@ class State:
     nodes: bool = False  # Whether the node's boot scripts keep device nodes up to date.
     installations: list[Installation] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    logged: int = 0  # Records in the kernel log.
     mounts: list[str] = field(default_factory=list)
     owners: dict[str, str] = field(default_factory=dict)  # See `Tree`.
 
@@ -131,6 +142,15 @@ class State:
             return self.gpus[index]
         present = f"its GPUs are 0 to {len(self.gpus) - 1}" if self.gpus else "it has none"
         raise UsageError(f"this node has no GPU {index}: {present}.")
+
+    @property
+    def counted_gpus(self) -> list[Gpu]:
+        """NVML numbers these, in this order."""
+        return [gpu for gpu in self.gpus if not gpu.hidden]
+
+    @property
+    def advises_recovery(self) -> bool:
+        return self.module is not None and versions.numbers(self.module.version) >= (570,)
 
     @property
     def switch(self) -> Switch | None:

@@ -8,14 +8,13 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 from agent.errors import AgentError, UsageError
 from agent.sim.state import State
 
 STATE_DIRECTORY = "/var/lib/gpu-sim"  # Also in native/wire.h, as are the socket's and holders' names.
-FORMAT = 2
+FORMAT = 3
 
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -26,11 +25,13 @@ class Store:
         self.directory = root / STATE_DIRECTORY.lstrip("/")
         self.file = self.directory / "state.json"
         self.socket = self.directory / "nvml.sock"
+        self.events = self.directory / "events.jsonl"
         self._holders = self.directory / "holders"
 
     def initialise(self, state: State) -> None:
         self.directory.mkdir(parents=True)
         self._holders.touch()
+        self.events.touch()
         self._save(state)
 
     def load(self) -> State:
@@ -68,7 +69,7 @@ class Store:
 
     def _save(self, state: State) -> None:
         draft = self.file.with_suffix(".draft")
-        draft.write_text(json.dumps({"format": FORMAT, **asdict(state)}))
+        draft.write_text(json.dumps({"format": FORMAT, **vars(state)}, default=vars))
         draft.replace(self.file)
 
     def holders(self) -> list[int]:

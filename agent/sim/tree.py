@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import stat
+import tempfile
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -123,6 +124,17 @@ class Tree:
             del owners[path]
             if os.path.lexists(original := self._displaced(path)):
                 shutil.move(original, local)
+        self._directories.clear()
+
+    def retire(self, path: str) -> None:
+        """Take a directory away, so that one made in its place has another inode."""
+        local = self._root + self.resolve(path)
+        if not os.path.isdir(local):
+            return
+        if self._state.live:
+            shutil.rmtree(local)  # It is on a tmpfs, which does not use a number twice.
+        else:
+            os.rename(local, tempfile.mkdtemp(prefix="retired-", dir=self._root + STATE_DIRECTORY))
         self._directories.clear()
 
     def remove_all(self) -> None:

@@ -77,6 +77,6 @@ async def test_nvidias_plugin_follows_the_bridges_and_hears_of_a_lost_gpu(tmp_pa
                 await kubelet.offered(4)
                 assert set((await kubelet.admit(2)).ids) in (set(uuids[:2]), set(uuids[2:]))
                 node.lose_gpu(3)
-                # It withdraws the others too, since a lost GPU does not even tell its UUID.
                 await kubelet.until(lambda: uuids[3] not in kubelet.healthy())
+                assert sorted(kubelet.healthy()) == sorted(uuids[:3])
                 assert kubelet.resources["nvidia.com/gpu"].open

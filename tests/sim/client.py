@@ -69,11 +69,19 @@ def serve():
         function(device, ctypes.byref(structure))
         return structure
 
+    def values(device, *ids):
+        """Each field's value, or the negative of its return code."""
+        found = pynvml.nvmlDeviceGetFieldValues(device, ids)
+        return [
+            -one.nvmlReturn or getattr(one.value, {1: "uiVal", 3: "ullVal"}[one.valueType]) for one in found
+        ]
+
     *others, pynvml.nvmlLib = map(ctypes.CDLL, sys.argv[1:])
     names = vars(pynvml) | {
         "cuda": others and others[0],
         "ctypes": ctypes,
         "filled": filled,
+        "values": values,
         "gpu": pynvml.nvmlDeviceGetHandleByIndex,
         "mig": lambda gpu, n: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(names["gpu"](gpu), n),
         "module": __import__,

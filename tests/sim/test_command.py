@@ -50,6 +50,33 @@ def test_a_node_is_made_changed_and_destroyed(sim):
     assert "not a simulated node" in sim("destroy", expect=2)
 
 
+def test_health_is_harmed_and_healed(sim):
+    sim("create --model h100 --gpus 2 --driver 570.86.15")
+    for fault in (
+        "sxid 12028 --non-fatal",
+        "off-the-bus 0 --long",
+        "event 0 unavailable",
+        "ecc 1",
+        "log hello",
+    ):
+        sim(f"fault {fault}")
+    assert "GPU 0 has recovery_action=1" in sim("fault xid 0 48 --count 3 --via log")
+    assert "nvlinks_down=[1, 2], throttle=72" in sim("fault set 0 nvlinks-down=1,2 throttle=hw_thermal,0x8")
+    assert "Write NAME=VALUE" in sim("fault set 0 remap_failure", expect=2)
+    assert "GPU 0 has throttle=72; GPU 1" in sim("reset 0")
+    assert "GPU 1 is hidden" in sim("fault hide 1")
+    assert sim("reboot") == "Faults     GPU 1 has ecc_uncorrected_aggregate=1\n"
+
+
+def test_a_process_is_added_shown_and_removed(sim):
+    sim("create --gpus 1")
+    sim("compute-mode 0 exclusive-process")
+    pid = int(sim("process add 0 --memory 100 --utilisation 30 --pod abc"))
+    assert f"Compute mode exclusive_process\n     Process {pid}: compute, 100 MiB, 30%" in sim("show")
+    sim(f"process remove {pid}")
+    assert json.loads(sim("show --json"))["gpus"][0]["processes"] == []
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

@@ -16,6 +16,7 @@ def test_a_lost_gpu_leaves_the_others_working_and_can_return(make_node, connect)
     node.lose_gpu(1)
     assert nvml.code("gpu(1)") == nvml.code("nvmlDeviceGetName(early)") == pynvml.NVML_ERROR_GPU_IS_LOST
     assert nvml("nvmlDeviceGetCount(), nvmlDeviceGetIndex(gpu(0))") == [2, 0]
+    assert nvml("nvmlDeviceGetUUID(early)") == node.gpus[1].uuid
     assert config.read_bytes() == b"\xff" * 256
     node.clear_faults()
     assert nvml("nvmlDeviceGetIndex(early)") == 1

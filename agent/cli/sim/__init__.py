@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.cli.sim import show, workloads
+from agent.cli.sim import faults, show, workloads
 from agent.errors import AgentError, UsageError
 from agent.model.text import printable
 from agent.sim import versions
@@ -39,7 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     mig.add_argument("layout", nargs="+", metavar="LAYOUT", help=_LAYOUT_HELP)
     workloads.configure_process(command("process", workloads.process, "Add or remove a GPU's process"))
     workloads.configure_compute_mode(command("compute-mode", workloads.compute_mode, "Set a compute mode"))
-    _configure_fault(command("fault", _fault, "Inject a fault, or clear them all"))
+    faults.configure_fault(command("fault", faults.fault, "Inject a fault, or clear them all"))
+    faults.configure_reset(command("reset", faults.reset, "Reset a GPU"))
+    command("reboot", faults.reboot, "Give the node a new boot id, and end what a reboot would")
     command("destroy", _destroy, "Stop a node's daemon and delete its directory")
 
 
@@ -99,23 +101,6 @@ def _configure_driver(parser: argparse.ArgumentParser) -> None:
         child.add_argument("--no-uvm", action="store_true", help="leave nvidia-uvm unloaded")
 
 
-def _configure_fault(parser: argparse.ArgumentParser) -> None:
-    kinds = parser.add_subparsers(dest="kind", metavar="FAULT", required=True)
-
-    def kind(name: str, summary: str) -> argparse.ArgumentParser:
-        return kinds.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
-
-    kind("lose", "A GPU falls off the bus").add_argument("gpu", type=int, metavar="GPU", help="its index")
-    hang = kind("hang", "NVML calls block until faults are cleared")
-    crash = kind("crash", "NVML calls kill their process")
-    fail = kind("fail", "NVML calls return an error")
-    fail.add_argument("code", metavar="CODE", help="a number, or a name such as NOT_SUPPORTED")
-    for child in (hang, crash, fail):
-        child.add_argument("--gpu", type=int, help="only calls for this GPU")
-        child.add_argument("--call", metavar="FUNCTION", help="only this function, such as nvmlDeviceGetName")
-    kind("clear", "End all faults")
-
-
 def _create(arguments: argparse.Namespace) -> None:
     models = _words(arguments.model)
     node = SimNode.create(
@@ -168,22 +153,6 @@ def _mig(arguments: argparse.Namespace) -> None:
     node = SimNode.open(arguments.root)
     node.set_mig(arguments.gpu, _layout(",".join(arguments.layout)))
     print(f"GPU {arguments.gpu}: {show.describe_mig(node.gpus[arguments.gpu]) or 'MIG off'}")
-
-
-def _fault(arguments: argparse.Namespace) -> None:
-    node = SimNode.open(arguments.root)
-    match arguments.kind:
-        case "lose":
-            node.lose_gpu(arguments.gpu)
-        case "hang":
-            node.hang(arguments.gpu, arguments.call)
-        case "crash":
-            node.crash(arguments.gpu, arguments.call)
-        case "fail":
-            node.fail(arguments.call, arguments.code, arguments.gpu)
-        case "clear":
-            node.clear_faults()
-    show.print_faults(node)
 
 
 def _destroy(arguments: argparse.Namespace) -> None:

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable
 
+from agent.errors import UsageError
+
 
 def subcommands(parser: argparse.ArgumentParser, dest: str) -> Callable[[str, str], argparse.ArgumentParser]:
     """A function that adds one, given its name and summary."""
@@ -16,3 +18,10 @@ def subcommands(parser: argparse.ArgumentParser, dest: str) -> Callable[[str, st
 
 def add_gpu(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("gpu", type=int, metavar="GPU", help="its index")
+
+
+def assignments(words: list[str]) -> dict[str, str]:
+    for word in words:
+        if "=" not in word:
+            raise UsageError(f"{word!r} has no value. Write NAME=VALUE.")
+    return dict(word.split("=", 1) for word in words)

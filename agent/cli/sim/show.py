@@ -65,8 +65,15 @@ def print_driver(node: SimNode) -> None:
 
 def print_faults(node: SimNode) -> None:
     state = node.state
-    lost = [f"GPU {gpu.index} is lost" for gpu in state.gpus if gpu.lost]
-    print(f"Faults     {'; '.join([*lost, *map(_describe_fault, state.faults)]) or 'none'}")
+    faults = [f"GPU {gpu.index} {ailment}" for gpu in state.gpus for ailment in _ailments(gpu)]
+    print(f"Faults     {'; '.join([*faults, *map(_describe_fault, state.faults)]) or 'none'}")
+
+
+def _ailments(gpu: Gpu) -> list[str]:
+    ailments = ["is lost"] * gpu.lost + ["is hidden"] * gpu.hidden
+    if signals := gpu.health.abnormal():
+        ailments.append(f"has {', '.join(f'{name}={value}' for name, value in signals.items())}")
+    return ailments
 
 
 def _describe_fault(fault: Fault) -> str:

@@ -5,7 +5,7 @@ import re
 
 from agent.errors import AgentError, UsageError
 from agent.sim import mps, processes
-from agent.sim.choices import one_of, within
+from agent.sim.choices import member, number, one_of
 from agent.sim.controls.base import Controls
 from agent.sim.driver import Driver
 from agent.sim.state import ComputeMode, Gpu, GpuProcess, MigDevice, State
@@ -40,10 +40,10 @@ class WorkloadControls(Controls):
                 taken = [other.pid for card in state.gpus for other in card.processes]
                 pid = max(taken, default=_FIRST_PID) + 1
             process = GpuProcess(
-                pid=within(pid or 0, 1, _MAX_PID, "the pid of a running process" if state.live else "a pid"),
+                pid=number(pid or 0, 1, _MAX_PID, "the pid of a running process" if state.live else "a pid"),
                 kind=one_of(kind, processes.KINDS, "kind of process"),
-                memory_mib=within(memory_mib, 0, gpu.spec.memory_mib, "a process's memory in MiB"),
-                utilisation=within(utilisation, 0, 100, "utilisation"),
+                memory_mib=number(memory_mib, 0, gpu.spec.memory_mib, "a process's memory in MiB"),
+                utilisation=number(utilisation, 0, 100, "utilisation"),
                 mig=device.uuid if device else None,
                 name=name,
                 cgroups=one_of(cgroups, processes.CGROUPS, "kind of cgroups"),
@@ -70,9 +70,8 @@ class WorkloadControls(Controls):
 
     def set_compute_mode(self, index: int, mode: str) -> None:
         """As an operator would: `default`, `exclusive_process` or `prohibited`."""
-        chosen = one_of(mode.replace("-", "_"), [known.name.lower() for known in ComputeMode], "compute mode")
         with self._store.edit() as state:
-            state.gpu(index).compute_mode = ComputeMode[chosen.upper()]
+            state.gpu(index).compute_mode = member(mode, ComputeMode, "compute mode")
 
     def mps_daemons(self) -> list[mps.MpsDaemon]:
         return mps.daemons(self.root)
@@ -99,8 +98,8 @@ def _admit(state: State, gpu: Gpu, mig: MigDevice | None, new: GpuProcess, other
     """Refuse what CUDA would."""
     if gpu.mig is not None and mig is None:
         raise UsageError(f"GPU {gpu.index} has MIG on, so a process needs one of its MIG devices.")
-    if state.module is None or gpu.lost:
-        raise AgentError(f"nothing can run on GPU {gpu.index}: it is lost, or no module is loaded.")
+    if state.module is None or gpu.lost or gpu.hidden:
+        raise AgentError(f"nothing can run on GPU {gpu.index}, since no driver reaches it.")
     # All clients of MPS count as one process, its server.
     owners = {0 if one.kind == "mps" else one.pid for one in (*others, new) if one.kind != "graphics"}
     room = {ComputeMode.PROHIBITED.value: 0, ComputeMode.EXCLUSIVE_PROCESS.value: 1}.get(gpu.compute_mode)

@@ -109,6 +109,12 @@ static bool tell(int connection, const void *data, size_t size) {
 
 static bool tell_number(int connection, uint64_t number) { return tell(connection, &number, sizeof number); }
 
+static uint32_t number_at(const char *unaligned) {
+    uint32_t number;
+    memcpy(&number, unaligned, sizeof number);
+    return number;
+}
+
 static uint64_t device_number(const char *path) {
     struct stat status;
     return stat(path, &status) == 0 && S_ISCHR(status.st_mode) ? status.st_rdev : 0;
@@ -139,6 +145,7 @@ static bool follow_steps(int connection, int *code) {
             case READ_TEXT: tell(connection, address, strnlen(address, 255) + 1); break;
             case STAT_DEVICE: tell_number(connection, device_number(bytes)); break;
             case CAN_LOAD: tell_number(connection, dlopen(bytes, RTLD_LAZY) != NULL); break;
+            case READ_BYTES: tell(connection, address, number_at(bytes)); break;
             case CRASH: crash();
             }
         }

@@ -28,4 +28,5 @@ enum action {
     STAT_DEVICE, /* Send the number of the character device that the bytes name, or 0. */
     CAN_LOAD,    /* Send whether the loader finds the library that the bytes name. */
     CRASH,
+    READ_BYTES, /* Send as many bytes from the address `operand` as the 32 bits that follow say. */
 };

@@ -6,12 +6,14 @@ A handler's annotations are its C signature, and it ends in any code but success
 import inspect
 import os
 import re
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from struct import Struct
 from typing import Any, NewType, TypeVar
 
+from agent.sim.journal import Event
 from agent.sim.nvml import structs
 from agent.sim.nvml.codes import Code, NvmlError
 from agent.sim.nvml.handles import ComputeInstance, Device, GpuInstance
@@ -29,10 +31,17 @@ HANDLERS: dict[str, tuple[Callable[..., None], list[Any]]] = {}
 
 
 @dataclass
+class EventSet:
+    offset: int  # How much of the journal it has seen.
+    types: dict[int, int] = field(default_factory=dict)  # By GPU.
+    pending: deque[Event] = field(default_factory=deque)
+
+
+@dataclass
 class Process:
     """What NVML keeps for one client process."""
 
-    event_sets: dict[int, dict[int, int]] = field(default_factory=dict)  # Event types, by set and GPU.
+    event_sets: dict[int, EventSet] = field(default_factory=dict)
 
 
 class Out:
@@ -72,6 +81,9 @@ class Out:
     def get_uint(self) -> int:
         return self._caller.read_number(self._address)
 
+    def get_bytes(self, size: int) -> bytes:
+        return self._caller.read_bytes(self._address, size)
+
     def get_text(self) -> str:
         return self._caller.read_text(self._address)
 
@@ -106,7 +118,8 @@ class Call:
     def reach(self, gpu: Gpu) -> None:
         """Talk to a GPU, and meet whatever is wrong with it."""
         self._suffer_faults(gpu.index)
-        if gpu.lost:
+        # The library knows a UUID without asking the GPU.
+        if (gpu.lost or gpu.hidden) and self.request.call != "nvmlDeviceGetUUID":
             raise NvmlError(Code.GPU_IS_LOST)
 
     def sees(self, path: str, major: int, minor: int) -> bool:

@@ -23,7 +23,11 @@ def uuid(call: Call, device: Device, text: Out, room: int) -> None:
 
 @answers("nvmlDeviceGetIndex")
 def index(call: Call, device: Device, number: Out) -> None:
-    number.put_uint((device.gpu.mig or []).index(device.mig) if device.mig else device.gpu.index)
+    gpu = device.gpu
+    if device.mig:
+        number.put_uint((gpu.mig or []).index(device.mig))
+    else:
+        number.put_uint(sum(other.index < gpu.index for other in call.state.counted_gpus))
 
 
 @answers("nvmlDeviceGetMinorNumber")

@@ -1,26 +1,30 @@
-"""Event sets. The one event is the Xid of a GPU that falls off the bus."""
+"""Event sets."""
 
 import itertools
+import threading
 import time
 
+from agent.sim import journal
 from agent.sim.nvml import structs
-from agent.sim.nvml.calls import POLL_SECONDS, Call, Out, Wide, answers
+from agent.sim.nvml.calls import POLL_SECONDS, Call, EventSet, Out, Wide, answers
 from agent.sim.nvml.codes import Code, NvmlError
-from agent.sim.nvml.handles import EVENT_SET, Device
+from agent.sim.nvml.handles import EVENT_SET, NO_INSTANCE, Device
 from agent.sim.state import Gpu
 
-_SINGLE_BIT_ECC, _DOUBLE_BIT_ECC, _POWER_STATE, _XID, _CLOCK = 1, 2, 4, 8, 16
-_SUPPORTED = _SINGLE_BIT_ECC | _DOUBLE_BIT_ECC | _POWER_STATE | _XID | _CLOCK
-_FELL_OFF_THE_BUS = 79
-_NO_INSTANCE = 0xFFFFFFFF
-
 _handles = itertools.count(EVENT_SET << 56, 8)
+# Held to touch any event set, and never while a call waits.
+_news = threading.Condition()
+
+
+def wake_waiters() -> None:
+    with _news:
+        _news.notify_all()
 
 
 @answers("nvmlEventSetCreate")
 def create(call: Call, event_set: Out) -> None:
     handle = next(_handles)
-    call.process.event_sets[handle] = {}
+    call.process.event_sets[handle] = EventSet(journal.end(call.store))
     event_set.put(structs.HANDLE, handle)
 
 
@@ -32,34 +36,48 @@ def free(call: Call, event_set: Wide) -> None:
 
 @answers("nvmlDeviceGetSupportedEventTypes")
 def supported(call: Call, gpu: Gpu, types: Out) -> None:
-    types.put(structs.ULONGLONG, _SUPPORTED)
+    types.put(structs.ULONGLONG, journal.supported_types(call.state))
 
 
 @answers("nvmlDeviceRegisterEvents")
 def register(call: Call, gpu: Gpu, types: Wide, event_set: Wide) -> None:
-    watched = _watched(call, event_set)
-    if types & ~_SUPPORTED:
-        raise NvmlError(Code.NOT_SUPPORTED)
-    watched[gpu.index] = watched.get(gpu.index, 0) | types
+    with _news:
+        watcher = _caught_up(call, event_set)  # First, so that nothing earlier is replayed.
+        if types & ~journal.supported_types(call.state):
+            raise NvmlError(Code.NOT_SUPPORTED)
+        watcher.types[gpu.index] = watcher.types.get(gpu.index, 0) | types
 
 
-@answers("nvmlEventSetWait", "nvmlEventSetWait_v2")
-def wait(call: Call, event_set: Wide, event: Out, milliseconds: int) -> None:
+@answers("nvmlEventSetWait_v2")
+def wait(call: Call, event_set: Wide, data: Out, milliseconds: int) -> None:
+    data.put(structs.EVENT_DATA, *_next_event(call, event_set, milliseconds))
+
+
+@answers("nvmlEventSetWait")
+def wait_without_instances(call: Call, event_set: Wide, data: Out, milliseconds: int) -> None:
+    data.put(structs.EVENT_DATA_V1, *_next_event(call, event_set, milliseconds)[:3])
+
+
+def _next_event(call: Call, event_set: int, milliseconds: int) -> tuple[int, ...]:
     deadline = time.monotonic() + milliseconds / 1000
-    watched = _watched(call, event_set)
     while True:
-        for gpu in call.state.gpus:
-            # A lost GPU says so once, and is then heard no more.
-            if gpu.lost and watched.pop(gpu.index, 0) & _XID:
-                fields = Device(gpu).handle, _XID, _FELL_OFF_THE_BUS, _NO_INSTANCE, _NO_INSTANCE
-                return event.put(structs.EVENT_DATA, *fields)
-        if (left := deadline - time.monotonic()) <= 0:
-            raise NvmlError(Code.TIMEOUT)
-        call.wait(min(left, POLL_SECONDS))
+        with _news:
+            if pending := _caught_up(call, event_set).pending:
+                event = pending.popleft()
+                if event.times > 1:
+                    pending.appendleft(event._replace(times=event.times - 1))
+                device = Device(call.state.gpus[event.gpu])
+                return device.handle, event.type, event.data, *(event.instance or NO_INSTANCE)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise NvmlError(Code.TIMEOUT)
+            _news.wait(min(left, POLL_SECONDS))
+        call.wait(0)
         call.require_module()
 
 
-def _watched(call: Call, event_set: int) -> dict[int, int]:
-    if event_set not in call.process.event_sets:
+def _caught_up(call: Call, event_set: int) -> EventSet:
+    if (watcher := call.process.event_sets.get(event_set)) is None:
         raise NvmlError(Code.INVALID_ARGUMENT)
-    return call.process.event_sets[event_set]
+    events, watcher.offset = journal.read(call.store, watcher.offset)
+    watcher.pending += (event for event in events if watcher.types.get(event.gpu, 0) & event.type)
+    return watcher

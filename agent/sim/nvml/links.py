@@ -13,8 +13,9 @@ _SAME_BOARD, _SAME_PCIE_SWITCH, _SAME_NUMA_NODE, _SAME_SYSTEM = 0, 10, 40, 50
 _REMOTE_GPU, _REMOTE_SWITCH = 0, 2
 _P2P_OVER_NVLINK = 2
 _P2P_OK, _P2P_NOT_SUPPORTED = 0, 5
-_FABRIC_NOT_SUPPORTED, _FABRIC_COMPLETED = 0, 3
-_FABRIC_HEALTHY = 1
+_FABRIC_NOT_SUPPORTED = 0
+_FABRIC_STATES = {"not-started": 1, "in-progress": 2, "complete": 3, "failed": 3}
+_FABRIC_SUMMARIES = {"complete": 1, "failed": 2}
 
 
 @answers("nvmlDeviceGetTopologyCommonAncestor")
@@ -38,18 +39,18 @@ def peer_to_peer(call: Call, one: Gpu, other: Gpu, capability: int, status: Out)
 @answers("nvmlDeviceGetNvLinkState")
 def link_state(call: Call, gpu: Gpu, link: int, active: Out) -> None:
     _require_link(gpu, link)
-    active.put_uint(_links_are_up(gpu))
+    active.put_uint(_is_up(call, gpu, link))
 
 
 @answers("nvmlDeviceGetNvLinkRemoteDeviceType")
 def remote_type(call: Call, gpu: Gpu, link: int, kind: Out) -> None:
-    _require_active_link(gpu, link)
+    _require_active_link(call, gpu, link)
     kind.put_uint(_REMOTE_SWITCH if gpu.on_nvswitch else _REMOTE_GPU)
 
 
 @answers("nvmlDeviceGetNvLinkRemotePciInfo", "nvmlDeviceGetNvLinkRemotePciInfo_v2")
 def remote_pci(call: Call, gpu: Gpu, link: int, info: Out) -> None:
-    _require_active_link(gpu, link)
+    _require_active_link(call, gpu, link)
     if gpu.bridged_to is not None:
         put_pci_info(info, call.state.gpus[gpu.bridged_to].bus_id, gpu.spec.device_id, gpu.spec.subsystem_id)
     elif switch := gpu.spec.switch:
@@ -64,7 +65,11 @@ def fabric(call: Call, gpu: Gpu, info: Out) -> None:
 @answers("nvmlDeviceGetGpuFabricInfoV")
 def versioned_fabric(call: Call, gpu: Gpu, info: Out) -> None:
     fields = (*_fabric(call, gpu), 0)  # No bit of the health mask is set.
-    summary = _FABRIC_HEALTHY if gpu.on_nvswitch else _FABRIC_NOT_SUPPORTED
+    summary = (
+        _FABRIC_SUMMARIES.get(gpu.health.fabric, _FABRIC_NOT_SUPPORTED)
+        if gpu.on_nvswitch
+        else _FABRIC_NOT_SUPPORTED
+    )
     info.put_versioned(
         {2: (structs.GPU_FABRIC_INFO_V2, fields), 3: (structs.GPU_FABRIC_INFO_V3, (*fields, summary))}
     )
@@ -76,12 +81,21 @@ def _fabric(call: Call, gpu: Gpu) -> tuple[bytes, int, int, int]:
         raise NvmlError(Code.NOT_SUPPORTED)
     if not gpu.on_nvswitch:
         return b"", Code.SUCCESS, 0, _FABRIC_NOT_SUPPORTED
+    state = gpu.health.fabric
+    if state != "complete":
+        return b"", Code.UNKNOWN if state == "failed" else Code.SUCCESS, 0, _FABRIC_STATES[state]
     cluster, clique = (call.state.clique or f"{UUID(int=0)}.0").split(".")
-    return UUID(cluster).bytes, Code.SUCCESS, int(clique), _FABRIC_COMPLETED
+    return UUID(cluster).bytes, Code.SUCCESS, int(clique), _FABRIC_STATES[state]
 
 
 def _links_are_up(gpu: Gpu) -> bool:
-    return gpu.mig is None and (gpu.on_nvswitch or gpu.bridged_to is not None)
+    return gpu.mig is None and gpu.wired
+
+
+def _is_up(call: Call, gpu: Gpu, link: int) -> bool:
+    """A bridge's link is down at both of its ends."""
+    ends = [gpu] if gpu.bridged_to is None else [gpu, call.state.gpus[gpu.bridged_to]]
+    return _links_are_up(gpu) and not any(link in end.health.nvlinks_down for end in ends)
 
 
 def _require_link(gpu: Gpu, link: int) -> None:
@@ -89,7 +103,7 @@ def _require_link(gpu: Gpu, link: int) -> None:
         raise NvmlError(Code.INVALID_ARGUMENT if gpu.spec.nvlinks else Code.NOT_SUPPORTED)
 
 
-def _require_active_link(gpu: Gpu, link: int) -> None:
+def _require_active_link(call: Call, gpu: Gpu, link: int) -> None:
     _require_link(gpu, link)
-    if not _links_are_up(gpu):
+    if not _is_up(call, gpu, link):
         raise NvmlError(Code.NOT_SUPPORTED)

@@ -25,7 +25,7 @@ def shut_down(call: Call) -> None:
 
 def initialise_cuda(call: Call) -> int:
     module = call.state.module
-    if module is None or not call.state.gpus or not call.sees(*devnodes.CONTROL):
+    if module is None or not call.state.counted_gpus or not call.sees(*devnodes.CONTROL):
         return _CUDA_NO_DEVICE
     if module.version != call.request.version:
         return _CUDA_DRIVER_MISMATCH
@@ -59,19 +59,19 @@ def cuda_version(call: Call, version: Out) -> None:
 
 @answers("nvmlDeviceGetCount", "nvmlDeviceGetCount_v2")
 def count(call: Call, number: Out) -> None:
-    number.put_uint(len(call.state.gpus))
+    number.put_uint(len(call.state.counted_gpus))
 
 
 @answers("nvmlDeviceGetHandleByIndex", "nvmlDeviceGetHandleByIndex_v2")
 def by_index(call: Call, index: int, handle: Out) -> None:
-    if index >= len(call.state.gpus):
+    if index >= len(call.state.counted_gpus):
         raise NvmlError(Code.INVALID_ARGUMENT)
-    hand_out(call, Device(call.state.gpus[index]), handle)
+    hand_out(call, Device(call.state.counted_gpus[index]), handle)
 
 
 @answers("nvmlDeviceGetHandleByUUID")
 def by_uuid(call: Call, uuid: str, handle: Out) -> None:
-    for gpu in call.state.gpus:
+    for gpu in call.state.counted_gpus:
         for mig in (None, *(gpu.mig or ())):
             if (mig or gpu).uuid == uuid:
                 return hand_out(call, Device(gpu, mig), handle)
@@ -82,7 +82,7 @@ def by_uuid(call: Call, uuid: str, handle: Out) -> None:
 def by_bus_id(call: Call, bus_id: str, handle: Out) -> None:
     if not (match := re.fullmatch(r"(?:0{1,8}:)?(\w\w:\w\w\.\d)", bus_id)):
         raise NvmlError(Code.INVALID_ARGUMENT)
-    for gpu in call.state.gpus:
+    for gpu in call.state.counted_gpus:
         if gpu.bus_id.endswith(match[1].lower()):
             return hand_out(call, Device(gpu), handle)
     raise NvmlError(Code.NOT_FOUND)

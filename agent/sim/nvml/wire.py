@@ -20,6 +20,7 @@ class Action(IntEnum):
     STAT_DEVICE = 4
     CAN_LOAD = 5
     CRASH = 6
+    READ_BYTES = 7
 
 
 class Request(NamedTuple):
@@ -55,6 +56,12 @@ class Caller:
 
     def read_number(self, address: int) -> int:
         return int.from_bytes(self._ask(Action.READ_NUMBER, address), "little")
+
+    def read_bytes(self, address: int, size: int) -> bytes:
+        return b"".join(
+            self._ask(Action.READ_BYTES, address + offset, struct.pack("I", min(PACKET_SIZE, size - offset)))
+            for offset in range(0, size, PACKET_SIZE)
+        )
 
     def read_text(self, address: int) -> str:
         return _text(self._ask(Action.READ_TEXT, address))
@@ -92,7 +99,7 @@ class Caller:
         self._steps = b""
 
     def _receive(self) -> bytes:
-        if packet := self._connection.recv(512):
+        if packet := self._connection.recv(PACKET_SIZE):
             return packet
         raise ConnectionError("the caller left")
 

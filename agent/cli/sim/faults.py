@@ -1,0 +1,102 @@
+"""`gpu-agent sim fault`, `reset` and `reboot`."""
+
+import argparse
+
+from agent.cli.sim import show
+from agent.cli.sim.options import add_gpu, assignments, subcommands
+from agent.sim.controls.health import ROUTES
+from agent.sim.journal import EventType
+from agent.sim.node import SimNode
+from agent.sim.signals import SIGNALS
+
+
+def configure_fault(parser: argparse.ArgumentParser) -> None:
+    kind = subcommands(parser, "fault")
+    xid = kind("xid", "The driver reports an Xid")
+    lose = kind("lose", "A GPU falls off the bus")
+    hide = kind("hide", "A GPU is missing from NVML's count")
+    line = kind("off-the-bus", "Only the kernel log says that a GPU fell off the bus")
+    ecc = kind("ecc", "A GPU counts a memory error, and sends its event")
+    event = kind("event", "A GPU sends an NVML event")
+    setting = kind("set", "Set what a GPU says of its health")
+    sxid = kind("sxid", "An NVSwitch reports an SXid")
+    for child in (xid, lose, hide, line, ecc, event, setting):
+        add_gpu(child)
+    for child in (xid, sxid):
+        child.add_argument("code", type=int, metavar="CODE")
+    for child in (xid, lose):
+        child.add_argument("--via", default="both", help=f"{', '.join(ROUTES)} (default: both)")
+    for child in (xid, sxid, ecc, event):
+        child.add_argument("--count", type=int, default=1, metavar="N", help="this many times")
+    xid.add_argument("--mig", type=int, metavar="N", help="on the GPU's MIG device at this position, from 0")
+    xid.add_argument("--pid", type=int, help="the process that its line blames")
+    xid.add_argument("--text", help="the end of its line")
+    xid.add_argument("--recovery", metavar="ACTION", help="none, reset, reboot, ... (default: by code)")
+    line.add_argument("--long", action="store_true", help="in the form that has three lines")
+    ecc.add_argument("--corrected", action="store_true", help="a single-bit error")
+    event.add_argument("event", metavar="EVENT", help=", ".join(EventType.__members__).lower())
+    event.add_argument("--data", type=int, default=0, metavar="N")
+    setting.add_argument("values", nargs="+", metavar="SIGNAL=VALUE", help=", ".join(SIGNALS))
+    sxid.add_argument("--switch", type=int, default=0, metavar="N")
+    sxid.add_argument("--non-fatal", action="store_true")
+    kind("log", "The kernel logs a line").add_argument("message", metavar="TEXT")
+
+    hang = kind("hang", "NVML calls block until faults are cleared")
+    crash = kind("crash", "NVML calls kill their process")
+    fail = kind("fail", "NVML calls return an error")
+    fail.add_argument("code", metavar="CODE", help="a number, or a name such as NOT_SUPPORTED")
+    for child in (hang, crash, fail):
+        child.add_argument("--gpu", type=int, help="only calls for this GPU")
+        child.add_argument("--call", metavar="FUNCTION", help="only this function, such as nvmlDeviceGetName")
+    kind("clear", "End all faults")
+
+
+def fault(arguments: argparse.Namespace) -> None:
+    node = SimNode.open(arguments.root)
+    match arguments.fault:
+        case "xid":
+            names = "mig", "via", "count", "pid", "text", "recovery"
+            node.xid(arguments.gpu, arguments.code, **{name: getattr(arguments, name) for name in names})
+        case "sxid":
+            fatal = not arguments.non_fatal
+            node.sxid(arguments.code, switch=arguments.switch, fatal=fatal, count=arguments.count)
+        case "lose":
+            node.lose_gpu(arguments.gpu, via=arguments.via)
+        case "hide":
+            node.hide_gpu(arguments.gpu)
+        case "off-the-bus":
+            node.log_off_the_bus(arguments.gpu, long=arguments.long)
+        case "ecc":
+            node.ecc_error(arguments.gpu, corrected=arguments.corrected, count=arguments.count)
+        case "event":
+            node.event(arguments.gpu, arguments.event, arguments.data, count=arguments.count)
+        case "set":
+            node.set_health(arguments.gpu, **assignments(arguments.values))
+        case "log":
+            node.log(arguments.message)
+        case "hang":
+            node.hang(arguments.gpu, arguments.call)
+        case "crash":
+            node.crash(arguments.gpu, arguments.call)
+        case "fail":
+            node.fail(arguments.call, arguments.code, arguments.gpu)
+        case "clear":
+            node.clear_faults()
+    show.print_faults(node)
+
+
+def configure_reset(parser: argparse.ArgumentParser) -> None:
+    add_gpu(parser)
+    parser.add_argument("--no-marker", action="store_true", help="leave no line in the kernel log")
+
+
+def reset(arguments: argparse.Namespace) -> None:
+    node = SimNode.open(arguments.root)
+    node.reset_gpu(arguments.gpu, marker=not arguments.no_marker)
+    show.print_faults(node)
+
+
+def reboot(arguments: argparse.Namespace) -> None:
+    node = SimNode.open(arguments.root)
+    node.reboot()
+    show.print_faults(node)

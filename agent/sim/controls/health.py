@@ -1,0 +1,217 @@
+"""What goes wrong with a GPU, and what heals it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from agent.errors import AgentError, UsageError
+from agent.sim import daemon, journal, kernel, kmsg, mps, processes, signals, xids
+from agent.sim.choices import member, number, one_of
+from agent.sim.controls.base import Controls
+from agent.sim.driver import Driver
+from agent.sim.health import Health, Recovery
+from agent.sim.journal import Event, EventType
+from agent.sim.state import Gpu
+
+ROUTES = ("both", "event", "log")
+_MAX_COUNT = 1_000_000
+
+
+@dataclass
+class _Incident:
+    """A change of state, and what is then said about it."""
+
+    driver: Driver
+    events: list[Event] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    priority: int = kmsg.WARNING
+    told_at: float = 0
+
+
+class HealthControls(Controls):
+    def xid(
+        self,
+        index: int,
+        code: int,
+        *,
+        mig: int | None = None,
+        via: str = "both",
+        count: int = 1,
+        pid: int | None = None,
+        text: str | None = None,
+        recovery: int | str | None = None,
+    ) -> float:
+        """An Xid on a GPU, or on its MIG device at position `mig`. Returns the monotonic time of it.
+
+        `recovery` is the action that it leaves: by default the code's own, and none for a MIG device.
+        """
+        code, count = number(code, 1, 2**32 - 1, "an Xid"), number(count, 1, _MAX_COUNT, "the count")
+        with self._incident(via) as incident:
+            gpu = incident.driver.state.gpu(index)
+            device = None if mig is None else gpu.mig_device(mig)
+            usual = Recovery.NONE if device else xids.RECOVERY.get(code, Recovery.NONE)
+            action = usual if recovery is None else member(recovery, Recovery, "recovery action")
+            instance = (device.gpu_instance, device.compute_instance) if device else None
+            incident.events.append(Event(index, EventType.XID, code, instance, count))
+            incident.lines += [
+                xids.identity_line(gpu),
+                *[xids.xid_line(gpu, device, code, pid, text)] * count,
+            ]
+            _advise(incident, gpu, action)
+        return incident.told_at
+
+    def sxid(self, code: int, *, switch: int = 0, fatal: bool = True, count: int = 1) -> None:
+        """An NVSwitch's error, which only the kernel log tells of."""
+        with self._incident() as incident:
+            if (switches := incident.driver.state.switch) is None:
+                raise UsageError("this node has no NVSwitch. Two or more a100 or h100 come with some.")
+            switch, code = (
+                number(switch, 0, switches.count - 1, "a switch"),
+                number(code, 1, 99999, "an SXid"),
+            )
+            incident.lines += xids.sxid_lines(switch, code, fatal=fatal) * number(
+                count, 1, _MAX_COUNT, "the count"
+            )
+            incident.priority = kmsg.ERROR
+
+    def event(self, index: int, kind: str, data: int = 0, *, count: int = 1) -> None:
+        """An NVML event and nothing else, such as `double_bit_ecc` or `unavailable`."""
+        chosen = member(kind, EventType, "event")
+        data, count = number(data, 0, 2**64 - 1, "an event's data"), number(count, 1, _MAX_COUNT, "the count")
+        with self._incident() as incident:
+            state = incident.driver.state
+            if not chosen & journal.supported_types(state):
+                raise UsageError(f"the event {kind} needs driver 570 or newer.")
+            incident.events.append(Event(state.gpu(index).index, chosen, data, times=count))
+
+    def log(self, message: str) -> None:
+        """Any line in the kernel log, as the kernel's own."""
+        with self._incident() as incident:
+            incident.lines.append(message)
+
+    def log_off_the_bus(self, index: int, *, long: bool = False) -> None:
+        """The kernel log says so, in one line or in three, with no Xid. NVML goes on answering."""
+        self.log(xids.off_the_bus_line(self.state.gpu(index), long=long))
+
+    def ecc_error(self, index: int, *, corrected: bool = False, count: int = 1) -> None:
+        """Memory errors: both counters grow, and there is an event for each."""
+        count = number(count, 1, _MAX_COUNT, "the count")
+        volatile = "ecc_corrected" if corrected else "ecc_uncorrected"
+        with self._incident() as incident:
+            state = incident.driver.state
+            gpu = state.gpu(index)
+            counters = volatile, f"{volatile}_aggregate"
+            gpu.health = signals.changed(
+                state, gpu, {one: getattr(gpu.health, one) + count for one in counters}
+            )
+            kind = EventType.SINGLE_BIT_ECC if corrected else EventType.DOUBLE_BIT_ECC
+            incident.events.append(Event(index, kind, times=count))
+
+    def set_health(self, index: int, /, **values: object) -> None:
+        """Set fields of `Health`. A change of the recovery action is an event too."""
+        with self._incident() as incident:
+            state = incident.driver.state
+            gpu = state.gpu(index)
+            health = signals.changed(state, gpu, values)
+            if health.recovery_action != gpu.health.recovery_action:
+                incident.events.append(Event(index, EventType.RECOVERY_ACTION, health.recovery_action))
+            gpu.health = health
+
+    def lose_gpu(self, index: int, *, via: str = "both") -> None:
+        """It falls off the bus."""
+        with self._incident(via) as incident:
+            state = incident.driver.state
+            gpu = state.gpu(index)
+            if gpu.lost:
+                return
+            gpu.lost = True
+            kernel.show_bus(incident.driver.tree, state)
+            incident.events += [
+                Event(index, EventType.XID, xids.OFF_THE_BUS),
+                Event(index, EventType.UNAVAILABLE),
+            ]
+            incident.lines += [
+                xids.identity_line(gpu),
+                xids.xid_line(gpu, None, xids.OFF_THE_BUS, None, None),
+                xids.off_the_bus_line(gpu, long=False),
+            ]
+            _advise(incident, gpu, Recovery.REBOOT)
+
+    def hide_gpu(self, index: int) -> None:
+        """The driver cannot start it. It stays on the bus, but NVML counts and numbers GPUs without it."""
+        with self._incident() as incident:
+            gpu = incident.driver.state.gpu(index)
+            gpu.hidden = True
+            incident.lines.append(xids.init_failed_line(gpu))
+
+    def reset_gpu(self, index: int, *, marker: bool = True) -> None:
+        """As `nvidia-smi -r` would, with the line that a reset job leaves in the kernel log."""
+        with self._incident() as incident:
+            state = incident.driver.state
+            gpu = state.gpu(index)
+            if state.module is None or gpu.lost or gpu.hidden:
+                raise AgentError(f"GPU {index} cannot be reset, since no driver reaches it.")
+            if busy := processes.running(gpu):
+                raise AgentError(f"GPU {index} cannot be reset, since process {busy[0].pid} uses it.")
+            if gpu.health.recovery_action:
+                incident.events.append(Event(index, EventType.RECOVERY_ACTION, Recovery.NONE))
+            gpu.health = gpu.health.after_reset()
+            if marker:
+                incident.lines.append(xids.RESET_MARKER.format(uuid=gpu.uuid))
+                incident.priority = kmsg.FROM_USER_SPACE
+
+    def reboot(self) -> None:
+        """A new boot id and an empty kernel log. Of all faults, only what the cards store is left."""
+        mps.kill_daemons(self.root)
+        with Driver.of(self._store) as driver:
+            _end_faults(driver)
+            for gpu in driver.state.gpus:
+                gpu.health = gpu.health.after_reboot()
+            driver.replace_module(driver.state.module)
+            kernel.reboot(driver.tree, driver.state)
+
+    def clear_faults(self) -> None:
+        """Every GPU is as new, and hung calls go on. Nothing tells of it."""
+        with Driver.of(self._store) as driver:
+            _end_faults(driver)
+            for gpu in driver.state.gpus:
+                gpu.health = Health()
+
+    @contextmanager
+    def _incident(self, via: str = "both") -> Iterator[_Incident]:
+        via = one_of(via, ROUTES, "route")
+        with Driver.of(self._store) as driver:
+            incident = _Incident(driver)
+            yield incident
+            self._store.publish(driver.state)  # Whoever hears of it must find it true.
+            incident.told_at = time.monotonic()
+            if incident.events and via != "log":
+                journal.append(self._store, incident.events)
+                daemon.wake(self._store)
+            if incident.lines and via != "event":
+                kmsg.append(driver.tree, driver.state, incident.lines, incident.priority)
+
+
+def _advise(incident: _Incident, gpu: Gpu, action: int) -> None:
+    """A fault never lifts a recovery action, nor makes less of a reboot."""
+    old = gpu.health.recovery_action
+    if (
+        incident.driver.state.advises_recovery
+        and action not in (old, Recovery.NONE)
+        and old != Recovery.REBOOT
+    ):
+        gpu.health = replace(gpu.health, recovery_action=action)
+        incident.events += [
+            Event(gpu.index, EventType.XID, xids.RECOVERY_CHANGED),
+            Event(gpu.index, EventType.RECOVERY_ACTION, action),
+        ]
+        text = xids.recovery_text(old, action)
+        incident.lines.append(xids.xid_line(gpu, None, xids.RECOVERY_CHANGED, None, text))
+
+
+def _end_faults(driver: Driver) -> None:
+    driver.state.faults.clear()
+    for gpu in driver.state.gpus:
+        gpu.lost = gpu.hidden = False
+    kernel.show_bus(driver.tree, driver.state)

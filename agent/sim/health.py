@@ -1,0 +1,76 @@
+"""What a GPU tells of its health when asked, and what heals it."""
+
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, IntFlag
+
+FABRIC_STATES = ("not-started", "in-progress", "complete", "failed")
+PCIE_LANES = 16
+
+
+class Recovery(IntEnum):
+    NONE = 0
+    RESET = 1
+    REBOOT = 2
+    DRAIN_P2P = 3
+    DRAIN_AND_RESET = 4
+    RECOVER_IMEX = 5
+
+
+class Throttle(IntFlag):
+    IDLE = 0x1
+    SET_CLOCKS = 0x2
+    POWER_CAP = 0x4
+    HW_SLOWDOWN = 0x8
+    SYNC_BOOST = 0x10
+    SW_THERMAL = 0x20
+    HW_THERMAL = 0x40
+    POWER_BRAKE = 0x80
+
+
+@dataclass(frozen=True)
+class Health:
+    # Until a reset.
+    recovery_action: int = 0
+    ecc_corrected: int = 0
+    ecc_uncorrected: int = 0
+    remap_pending: bool = False
+    retirement_pending: bool = False
+    nvlinks_down: list[int] = field(default_factory=list)
+    nvlink_crc_flit_errors: int = 0
+    nvlink_crc_data_errors: int = 0
+    nvlink_replay_errors: int = 0
+    nvlink_recovery_errors: int = 0
+    # Until a reboot: their causes are outside the GPU.
+    fabric: str = "complete"
+    pcie_width: int = PCIE_LANES
+    throttle: int = 0
+    # For good: the card itself stores them.
+    ecc_corrected_aggregate: int = 0
+    ecc_uncorrected_aggregate: int = 0
+    sram_threshold_exceeded: bool = False
+    remapped_corrected: int = 0
+    remapped_uncorrected: int = 0
+    remap_failure: bool = False
+    retired_corrected: int = 0
+    retired_uncorrected: int = 0
+
+    def after_reset(self) -> "Health":
+        return replace(
+            self.after_reboot(), fabric=self.fabric, pcie_width=self.pcie_width, throttle=self.throttle
+        )
+
+    def after_reboot(self) -> "Health":
+        return Health(
+            ecc_corrected_aggregate=self.ecc_corrected_aggregate,
+            ecc_uncorrected_aggregate=self.ecc_uncorrected_aggregate,
+            sram_threshold_exceeded=self.sram_threshold_exceeded,
+            remapped_corrected=self.remapped_corrected,
+            remapped_uncorrected=self.remapped_uncorrected,
+            remap_failure=self.remap_failure,
+            retired_corrected=self.retired_corrected,
+            retired_uncorrected=self.retired_uncorrected,
+        )
+
+    def abnormal(self) -> dict[str, object]:
+        normal = vars(Health())
+        return {name: value for name, value in vars(self).items() if value != normal[name]}

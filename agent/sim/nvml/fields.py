@@ -1,0 +1,56 @@
+"""nvmlDeviceGetFieldValues: many values in one call, each with a return code of its own."""
+
+import time
+
+from agent.sim.nvml import structs
+from agent.sim.nvml.calls import Call, Out, answers
+from agent.sim.nvml.codes import Code, NvmlError
+from agent.sim.nvml.health import having
+from agent.sim.state import Gpu
+
+_UINT, _ULONGLONG = 1, 3
+_MAX_FIELDS = 4096
+_LINK_COUNT = 91
+_SIGNALS = {
+    3: ("ecc_corrected", _ULONGLONG),
+    4: ("ecc_uncorrected", _ULONGLONG),
+    5: ("ecc_corrected_aggregate", _ULONGLONG),
+    6: ("ecc_uncorrected_aggregate", _ULONGLONG),
+    29: ("retired_corrected", _UINT),
+    30: ("retired_uncorrected", _UINT),
+    31: ("retirement_pending", _UINT),
+    38: ("nvlink_crc_flit_errors", _ULONGLONG),
+    45: ("nvlink_crc_data_errors", _ULONGLONG),
+    52: ("nvlink_replay_errors", _ULONGLONG),
+    59: ("nvlink_recovery_errors", _ULONGLONG),
+    142: ("remapped_corrected", _UINT),
+    143: ("remapped_uncorrected", _UINT),
+    144: ("remap_pending", _UINT),
+    145: ("remap_failure", _UINT),
+    230: ("recovery_action", _UINT),
+}
+
+
+@answers("nvmlDeviceGetFieldValues")
+def field_values(call: Call, gpu: Gpu, count: int, array: Out) -> None:
+    if count > _MAX_FIELDS:
+        raise NvmlError(Code.INVALID_ARGUMENT)
+    layout, now = structs.FIELD_VALUE, time.time_ns() // 1000
+    rows = []
+    for field, scope, *_ in layout.iter_unpack(array.get_bytes(count * layout.size)):
+        code: int = Code.SUCCESS
+        try:
+            kind, value = _value(call, gpu, field, scope)
+        except NvmlError as error:
+            code, kind, value = error.code, 0, 0
+        rows.append(layout.pack(field, scope, now, 0, kind, code, value))
+    array.put_bytes(b"".join(rows))
+
+
+def _value(call: Call, gpu: Gpu, field: int, scope: int) -> tuple[int, int]:
+    if field in _SIGNALS:
+        signal, kind = _SIGNALS[field]
+        return kind, getattr(having(call, gpu, signal), signal)
+    if field == _LINK_COUNT:
+        return _UINT, gpu.spec.nvlinks
+    raise NvmlError(Code.NOT_SUPPORTED)
