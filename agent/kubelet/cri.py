@@ -1,4 +1,4 @@
-"""Asking a container runtime who it is and how it is set up. Nothing here can change it."""
+"""Asking a container runtime who it is, how it is set up and what it runs. Nothing here can change it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import orjson
 from agent.kubelet.sockets import connect
 from agent.kubelet.wire import cri_pb2 as wire
 from agent.kubelet.wire.cri_grpc import RuntimeServiceStub
+from agent.model.node import Subject
 
 _SECONDS = 3
 
@@ -30,3 +31,20 @@ async def describe_runtime(socket: Path) -> Answer:
     except orjson.JSONDecodeError:
         config = {}
     return Answer(identity.name, identity.version, config if isinstance(config, dict) else {})
+
+
+class Sandbox(NamedTuple):
+    pod: Subject
+    ready: bool
+    """It stays so until the pod's last container has ended, however the pod was deleted."""
+
+
+async def list_sandboxes(socket: Path) -> dict[str, Sandbox]:
+    """By pod UID. Raises CallError."""
+    async with connect(socket, _SECONDS) as channel:
+        listing = await RuntimeServiceStub(channel).ListPodSandbox(wire.SandboxQuestion())
+    # A pod keeps the sandboxes of its earlier starts, so the ready one must come last.
+    return {
+        found.pod.uid: Sandbox(Subject(found.pod.namespace, found.pod.name, found.pod.uid), found.state == 0)
+        for found in sorted(listing.sandboxes, key=lambda found: found.state, reverse=True)
+    }

@@ -1,4 +1,4 @@
-"""What the Node's labels ask of the agent."""
+"""What the Node's labels and annotations ask of the agent."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,8 @@ from agent.model.node import PREFIX
 
 DEPLOY = "nvidia.com/gpu.deploy."
 RELEASE_LABEL = f"{PREFIX}release-driver"
+EXCLUDE = f"{PREFIX}exclude"
+REQUEST_ANNOTATIONS = (EXCLUDE,)
 # What operators set by hand before they replace a driver.
 _MANUAL_RECIPE = ("container-toolkit", "device-plugin")
 
@@ -18,6 +20,13 @@ class Coordination:
     paused: Mapping[str, str] = field(default_factory=dict)
     """By component, such as `device-plugin`."""
     release: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Requests:
+    """The annotations through which operators ask for something."""
+
+    annotations: dict[str, str] = field(default_factory=dict)
 
 
 def read_coordination(labels: Mapping[str, str], *, ignore_false: bool) -> Coordination:

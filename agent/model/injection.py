@@ -57,6 +57,8 @@ class Delivery:
     strategies: frozenset[Strategy] = frozenset()
     linked_mounts: tuple[Mount, ...] = ()
     """The plan's mounts, by way of links that outlast a driver upgrade."""
+    library: HostPath | None = None
+    """The NVML of the driver that it was made for."""
 
 
 @dataclass(slots=True)

@@ -148,6 +148,13 @@ INJECTION_NOT_WRITTEN = Problem(
     "Make that directory writable, or free some space. The agent keeps trying.",
     withholds=True,
 )
+INJECTION_OUTDATED = Problem(
+    "injection-outdated",
+    INFO,
+    "The driver has changed, and the CDI spec or the mount sources are being rewritten.",
+    "Wait a moment.",
+    withholds=True,
+)
 OPTION_UNAVAILABLE = Problem(
     "option-unavailable",
     WARNING,
@@ -175,6 +182,59 @@ KUBELET_UNREACHABLE = Problem(
     "Check that the kubelet runs. If its directory is not /var/lib/kubelet, set the chart's kubeletDir.",
 )
 
+# Sharing and configs
+
+EXCLUDED = Problem(
+    "excluded",
+    INFO,
+    "A setting or an annotation excludes a GPU.",
+    "Take it off that list to offer it.",
+    withholds=True,
+)
+HANDOVER = Problem(
+    "handover",
+    INFO,
+    "A device is withheld until it is free, and then changes its name or sharing mode.",
+    "Wait for its holders to end, or undo the change.",
+    withholds=True,
+)
+RULE_UNFIT = Problem(
+    "rule-unfit",
+    ERROR,
+    "A naming or sharing rule does not fit this node's GPUs.",
+    "Change the rule, or narrow its `devices`.",
+    withholds=True,
+)
+CONFIG_REFUSED = Problem(
+    "config-refused",
+    ERROR,
+    "The config is bad, or the label names none. The last good config stays in force.",
+    "Correct the file or the label. `gpu-agent config check FILE` finds mistakes before a rollout.",
+)
+NO_GOOD_CONFIG = Problem(
+    "no-good-config",
+    ERROR,
+    "The config is bad, or the label names none, and this node has never had a good one.",
+    CONFIG_REFUSED.fix,
+    withholds=True,
+)
+ANNOTATION_IGNORED = Problem(
+    "annotation-ignored",
+    WARNING,
+    "Part of an annotation names no GPU of this node. The rest applies.",
+    "Correct it. `gpu-agent status` lists the GPUs.",
+)
+MPS_CHANGING = Problem(
+    "mps-changing", INFO, "A GPU's MPS daemon is starting or stopping.", "Wait a moment.", withholds=True
+)
+MPS_FAILED = Problem(
+    "mps-failed",
+    ERROR,
+    "MPS cannot be set up on a GPU, or cannot be undone.",
+    "Read the log of the mps container, and /run/gpu-node-agent/mps/v1/UUID/log. The agent keeps trying.",
+    withholds=True,
+)
+
 # The cluster
 
 PLUGIN_PAUSED = Problem(
@@ -187,6 +247,9 @@ GPUS_PAUSED = Problem(
     "Remove the label, or set it to true. If it is meant for NVIDIA's own pods, set pause.ignoreFalse.",
     withholds=True,
 )
+DRIVER_RELEASING = Problem(
+    "driver-releasing", INFO, "The agent is letting go of the driver.", "Wait a moment.", withholds=True
+)
 DRIVER_RELEASED = Problem(
     "driver-released",
     INFO,
@@ -197,8 +260,8 @@ DRIVER_RELEASED = Problem(
 DRIVER_STILL_HELD = Problem(
     "driver-still-held",
     ERROR,
-    "The driver is to be released, but an NVML worker is stuck in the kernel and still holds it.",
-    "Reboot the node, if this lasts.",
+    "The driver is to be released, but an NVML worker or an MPS daemon still holds it.",
+    "Drain the node: an MPS daemon waits for its clients. A worker stuck in the kernel needs a reboot.",
     withholds=True,
 )
 API_UNREACHABLE = Problem(
@@ -257,6 +320,18 @@ HTTP_UNAVAILABLE = Problem(
     ERROR,
     "The HTTP port cannot be opened. GPUs are still served.",
     "Free the port, or set GPU_AGENT_HTTP__PORT.",
+)
+STATE_DAMAGED = Problem(
+    "state-damaged",
+    WARNING,
+    "A file of the agent's own could not be read, and was set aside.",
+    "Check the node's disk. The agent goes on without what the file held.",
+)
+STATE_NOT_SAVED = Problem(
+    "state-not-saved",
+    WARNING,
+    "The agent cannot write its state, and would forget it at a restart.",
+    "Make /var/lib/gpu-node-agent writable, or free some space.",
 )
 SETTING_IGNORED = Problem(
     "setting-ignored",

@@ -27,6 +27,8 @@ class GpuUnresponsiveError(NvmlError):
 @dataclass(slots=True)
 class _Suspect:
     reason: str
+    probe: tuple[Any, ...]
+    """The call that failed. That another one works would prove nothing."""
     backoff: Backoff = field(default_factory=lambda: Backoff(2, 300))
     next_probe: float = 0
 
@@ -42,6 +44,7 @@ class Session:
         self._seconds = seconds
         self._worker: Worker | None = None
         self._turn = anyio.Lock()
+        self._closed = False
         self._suspects: dict[int, _Suspect] = {}
 
     @property
@@ -58,22 +61,31 @@ class Session:
     async def ask(self, query: str, *arguments: object) -> Any:
         """If this loses the worker, no GPU is blamed."""
         async with self._turn:
-            try:
-                return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
-            except WorkerLostError as error:
-                if error.hung:
-                    raise
-            # It may have been killed from outside. Only a second crash is the query's fault.
-            return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+            return await self._ask(query, *arguments)
 
     async def ask_about(self, index: int, query: str, *arguments: object) -> Any:
         if index not in self._suspects:
-            try:
-                return await self.ask(query, index, *arguments)
-            except WorkerLostError as error:
-                suspect = self._suspects[index] = _Suspect(str(error))
-                suspect.next_probe = anyio.current_time() + suspect.backoff.next()
+            async with self._turn:
+                try:
+                    if index not in self._suspects:  # it may have hung a call that was ahead of this one
+                        return await self._ask(query, index, *arguments)
+                except WorkerLostError as error:
+                    if self._closed:
+                        raise
+                    harmless = not any(str(word).startswith("set_") for word in arguments)
+                    probe = (query, index, *arguments) if harmless else ("gpu", index)
+                    suspect = self._suspects[index] = _Suspect(str(error), probe)
+                    suspect.next_probe = anyio.current_time() + suspect.backoff.next()
         raise GpuUnresponsiveError(self._suspects[index].reason)
+
+    async def _ask(self, query: str, *arguments: object) -> Any:
+        try:
+            return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+        except WorkerLostError as error:
+            if error.hung:
+                raise
+        # It may have been killed from outside. Only a second crash is the query's fault.
+        return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
 
     async def probe_suspects(self) -> bool:
         """Try the suspects that are due, each in a worker of its own. True if one answered."""
@@ -84,24 +96,25 @@ class Session:
             # The last free place is kept for the worker that serves the other GPUs.
             if anyio.current_time() < suspect.next_probe or self._workers.stuck() >= MAX_UNREAPED - 1:
                 continue
-            if await self._answers(index):
+            if await self._answers(suspect.probe):
                 self._suspects.pop(index, None)
                 recovered = True
             suspect.next_probe = anyio.current_time() + suspect.backoff.next()
         return recovered
 
     def close(self) -> None:
+        self._closed = True
         self._suspects.clear()
         if self._worker:
             self._worker.end()
 
-    async def _answers(self, index: int) -> bool:
+    async def _answers(self, probe: tuple[Any, ...]) -> bool:
         try:
             worker = await self._start_worker()
         except NvmlError:
             return False
         try:
-            await worker.ask("gpu", index, seconds=self._seconds)
+            await worker.ask(*probe, seconds=self._seconds)
         except NvmlError as error:
             return not isinstance(error, WorkerLostError)  # an error is an answer too
         finally:
@@ -109,12 +122,15 @@ class Session:
         return True
 
     async def _current_worker(self) -> Worker:
-        if self._worker is None or not self._worker.usable:
+        if not self._closed and (self._worker is None or not self._worker.usable):
             lost, self._worker = self._worker, None
             if lost:
                 lost.end()
                 log.warning("Replacing the NVML worker", pid=lost.process.pid)
             self._worker = await self._start_worker()
+        if self._closed or self._worker is None:  # a call that was waiting must not open the driver again
+            self.close()
+            raise StartError("the driver is not in use")
         return self._worker
 
     async def _start_worker(self) -> Worker:

@@ -14,6 +14,7 @@ import threading
 import pynvml
 
 from agent.nvml import queries
+from agent.nvml.queries.calls import describe
 
 
 def serve(descriptor: int) -> None:
@@ -23,7 +24,7 @@ def serve(descriptor: int) -> None:
             try:
                 reply = {"result": queries.BY_NAME[name](*arguments)}
             except pynvml.NVMLError as error:
-                reply = {"error": queries.describe(error), "code": error.value}
+                reply = {"error": describe(error), "code": error.value}
             except (OSError, UnicodeError, pynvml.NVMLLibraryMismatchError) as error:
                 reply = {"error": str(error), "code": None}
             replies.write(json.dumps(reply).encode() + b"\n")

@@ -1,14 +1,16 @@
 """The settings that belong to no one plugin."""
 
+from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from agent.model.driver import Capability
 from agent.model.injection import Strategy
 from agent.model.paths import HostPath
+from agent.settings.sharing import NamingSettings, Selector, SharingSettings
 from agent.settings.types import CommaSeparated, PathOnHost, Section
 
 ENV_PREFIX = "GPU_AGENT_"
@@ -27,6 +29,14 @@ class LogSettings(Section):
 class HttpSettings(Section):
     address: str = Field("", description="The address of the probes and of /status. Empty means all.")
     port: int = Field(9400, ge=0, le=65535, description="Their port. 0 takes a free one and logs it.")
+
+    @field_validator("address")
+    @classmethod
+    def _is_an_address(cls, address: str) -> str:
+        try:
+            return address if address in ("", "localhost") else str(ip_address(address))
+        except ValueError:
+            raise ValueError("should be an IP address, with no port") from None
 
 
 class KubeletSettings(Section):
@@ -90,11 +100,12 @@ class InjectionSettings(Section):
         description="The prefix of CDI annotations.",
     )
 
-    @model_validator(mode="after")
-    def _one_way_to_mount(self) -> Self:
-        if len(set(self.strategies)) > 1 and {Strategy.AUTO, Strategy.PLAIN} & set(self.strategies):
-            raise ValueError("the strategies auto and plain cannot be combined with others")
-        return self
+    @field_validator("strategies")
+    @classmethod
+    def _one_way_to_mount(cls, strategies: tuple[Strategy, ...]) -> tuple[Strategy, ...]:
+        if len(set(strategies)) > 1 and {Strategy.AUTO, Strategy.PLAIN} & set(strategies):
+            raise ValueError("combines auto or plain with another strategy. Give either of those alone")
+        return strategies
 
 
 class PauseSettings(Section):
@@ -112,6 +123,24 @@ class ReadinessSettings(Section):
     )
     deadline: float = Field(
         900, gt=0, description="Seconds without a GPU on offer until the condition says Failed."
+    )
+
+
+class ConfigsSettings(Section):
+    dir: Path | None = Field(
+        None, description="A directory of config files, of which the Node's label picks one."
+    )
+    label: str = Field("nvidia.com/device-plugin.config", description="That label.")
+    default: str | None = Field(None, description="The config of a Node without the label.")
+    fallbacks: Annotated[tuple[Literal["named", "single", "empty"], ...], CommaSeparated] = Field(
+        ("named", "single"),
+        description="Without a default: the config named `default`, the only one, or none.",
+    )
+
+
+class MpsSettings(Section):
+    separate_keeper: bool = Field(
+        False, description="`gpu-agent mps` runs the MPS daemons, so the agent does not."
     )
 
 
@@ -136,6 +165,11 @@ class Settings(BaseSettings):
     namespace: str = Field("default", pattern=_OBJECT_NAME, description="The agent's own namespace.")
     kubeconfig: str | None = Field(None, description="A kubeconfig file. Unset: the pod's service account.")
     mig_strategy: MigStrategy = Field("none", description="How MIG devices are offered.")
+    exclude: Selector = Field((), description="GPUs and MIG devices that are never on offer.")
+    resources: NamingSettings = NamingSettings()
+    sharing: SharingSettings = SharingSettings()
+    mps: MpsSettings = MpsSettings()
+    configs: ConfigsSettings = ConfigsSettings()
     log: LogSettings = LogSettings()
     http: HttpSettings = HttpSettings()
     kubelet: KubeletSettings = KubeletSettings()

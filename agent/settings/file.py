@@ -14,7 +14,8 @@ from agent.settings.keys import Key, Layer, Place, dotted, folded, leaves, missp
 from agent.settings.upstream import ALIASES
 
 VERSION = "v1"
-NOT_IN_FILE = (("config_file",),)
+# They say where the file is.
+NOT_IN_FILE = ("config_file", "configs")
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ def file_shape(model: type[BaseModel], unloaded: frozenset[str] = frozenset()) -
             top.at(alias.file_key).obsolete = alias.setting is None
     for key, info in leaves(model):
         places = [alias.file_key for alias in ALIASES if alias.key == key and alias.file_key]
-        for place in [*places, f"agent.{dotted(key)}"] if key not in NOT_IN_FILE else []:
+        for place in [*places, f"agent.{dotted(key)}"] if key[0] not in NOT_IN_FILE else []:
             shape = top.at(place)
             shape.setting, shape.model = key, model_inside(info.annotation)
     for name in unloaded:

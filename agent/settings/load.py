@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import Field, ValidationError, create_model
@@ -66,12 +65,6 @@ class Loader:
         self._plugins = plugins
         self._load_all = load_all
 
-    def load(self) -> Loaded:
-        """With the config file that the flags or variables name, if any."""
-        layers = self._layers(*self._model(frozenset()), None)
-        path = _merge(layers).values.get(("config_file",))
-        return self.load_with(ConfigText.read(Path(path)) if path else None)
-
     def load_with(self, config: ConfigText | None) -> Loaded:
         # The toggles are read first, so that a disabled plugin is never imported.
         loaded = frozenset(self._plugins)
@@ -79,6 +72,10 @@ class Loader:
             toggles = self._validate(frozenset(), config).settings
             loaded = frozenset(name for name in loaded if getattr(toggles, name).enabled)
         return self._validate(loaded, config)
+
+    @property
+    def plugin_names(self) -> tuple[str, ...]:
+        return tuple(self._plugins)
 
     def full_model(self) -> type[Settings]:
         return self._model(frozenset(self._plugins))[0]

@@ -27,6 +27,14 @@ ALIASES = (
     Alias("namespace", "--namespace", "NAMESPACE"),
     Alias("kubeconfig", "--kubeconfig", "KUBECONFIG"),
     Alias("mig_strategy", "--mig-strategy", "MIG_STRATEGY GFD_MIG_STRATEGY", "flags.migStrategy"),
+    Alias("resources.gpus", file_key="resources.gpus"),
+    Alias("resources.mig", file_key="resources.mig"),
+    Alias("sharing.time_slicing", file_key="sharing.timeSlicing"),
+    Alias("sharing.mps", file_key="sharing.mps"),
+    Alias("configs.dir", "--config-file-srcdir", "CONFIG_FILE_SRCDIR"),
+    Alias("configs.label", "--node-label", "NODE_LABEL"),
+    Alias("configs.default", "--default-config", "DEFAULT_CONFIG"),
+    Alias("configs.fallbacks", "--fallback-strategies", "FALLBACK_STRATEGIES"),
     Alias("kubelet.socket", "--kubelet-socket", "KUBELET_SOCKET"),
     Alias(
         "driver.root", "--driver-root --nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot"

@@ -5,12 +5,12 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from agent.model import problems
+from agent.model.coordination import EXCLUDE
 from agent.model.devices import Gpu, MigDevice
 from agent.model.findings import Finding
-from agent.settings.core import MigStrategy, Settings
-
-GPU_RESOURCE = "nvidia.com/gpu"
-REPLICA_SEPARATOR = "::"
+from agent.model.roles import REPLICA_SEPARATOR, Role, Sharing
+from agent.model.selector import FORMS, parse_terms, selects
+from agent.settings.core import Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,8 @@ class Offer:
     numa_node: int | None
     replicas: int = 1
     withheld: tuple[Finding, ...] = ()
+    sharing: Sharing = Sharing.NONE
+    one_each: bool = False
 
     @property
     def ids(self) -> list[str]:
@@ -34,31 +36,79 @@ class Offer:
 @dataclass(frozen=True, slots=True)
 class Offers:
     resources: Mapping[str, tuple[Offer, ...]] = field(default_factory=dict)
-    findings: tuple[Finding, ...] = ()
 
     def available(self, resource: str) -> int:
         return sum(offer.replicas for offer in self.resources.get(resource, ()) if not offer.withheld)
 
 
 def derive_offers(
-    gpus: tuple[Gpu, ...], deliverable: Container[str], findings: Iterable[Finding], settings: Settings
+    gpus: tuple[Gpu, ...], roles: Mapping[str, Role], deliverable: Container[str], findings: Iterable[Finding]
 ) -> Offers:
-    """A device is listed once it can be handed to a container, and from then on only ever withheld."""
-    own = []
-    if settings.mig_strategy == "single" and (flaw := single_strategy_flaw(gpus)):
-        own.append(problems.MIG_LAYOUT_INVALID.found(f"The MIG strategy is `single`, but {flaw}."))
+    """A device is listed once it has a role and can be handed over, and from then on only ever withheld."""
     reasons = defaultdict(list)
-    for finding in (*findings, *own):
+    for finding in findings:
         if finding.withholds:
             reasons[finding.device].append(finding)
 
     resources = defaultdict(list)
-    for resource, gpu, device in _devices(gpus, settings.mig_strategy):
-        if device.uuid in deliverable:
+    for gpu, device in all_devices(gpus):
+        if (role := roles.get(device.uuid)) and device.uuid in deliverable:
             scopes = dict.fromkeys((None, gpu.uuid, device.uuid))
             withheld = tuple(finding for scope in scopes for finding in reasons[scope])
-            resources[resource].append(Offer(device.uuid, gpu.uuid, gpu.numa_node, withheld=withheld))
-    return Offers({name: tuple(offers) for name, offers in resources.items()}, tuple(own))
+            offer = Offer(
+                device.uuid, gpu.uuid, gpu.numa_node, role.replicas, withheld, role.sharing, role.one_each
+            )
+            resources[role.resource].append(offer)
+    return Offers({name: tuple(offers) for name, offers in resources.items()})
+
+
+def all_devices(gpus: Iterable[Gpu]) -> Iterator[tuple[Gpu, Gpu | MigDevice]]:
+    for gpu in gpus:
+        yield gpu, gpu
+        yield from ((gpu, device) for device in gpu.mig_devices)
+
+
+def objections(
+    gpus: tuple[Gpu, ...], settings: Settings, annotations: Mapping[str, str]
+) -> Iterator[Finding]:
+    """The reasons to withhold that follow from the settings and the Node alone."""
+    if settings.mig_strategy == "single" and (flaw := single_strategy_flaw(gpus)):
+        yield problems.MIG_LAYOUT_INVALID.found(f"The MIG strategy is `single`, but {flaw}.")
+    annotated, complaints = read_selector(annotations, EXCLUDE, gpus)
+    yield from complaints
+    for source, terms in (
+        ("the setting `exclude`", settings.exclude),
+        (f"the annotation {EXCLUDE}", annotated),
+    ):
+        for gpu, device in selected(terms, gpus):
+            yield problems.EXCLUDED.found(
+                f"{device_name(gpu, device)} is excluded by {source}.", device=device.uuid
+            )
+
+
+def selected(terms: Iterable[str], gpus: Iterable[Gpu]) -> Iterator[tuple[Gpu, Gpu | MigDevice]]:
+    """A GPU that is selected whole stands for its MIG devices."""
+    for gpu, device in all_devices(gpus if terms else ()):
+        if selects(terms, gpu, device) and (device is gpu or not selects(terms, gpu, gpu)):
+            yield gpu, device
+
+
+def read_selector(
+    annotations: Mapping[str, str], key: str, gpus: tuple[Gpu, ...]
+) -> tuple[list[str], list[Finding]]:
+    """The good terms of an annotation apply whatever is wrong with the others."""
+    terms, bad = parse_terms(annotations.get(key, ""))
+    messages = [f"The annotation {key} has {term[:80]!r}, which is not {FORMS}." for term in bad]
+    if gpus:
+        unmatched = (term for term in terms if not any(selected([term], gpus)))
+        messages += [
+            f"The annotation {key} has {term[:80]!r}, which is no GPU of this node." for term in unmatched
+        ]
+    return terms, list(map(problems.ANNOTATION_IGNORED.found, messages[:5]))
+
+
+def device_name(gpu: Gpu, device: Gpu | MigDevice) -> str:
+    return f"GPU {gpu.index}" if device is gpu else f"MIG device {gpu.index}:{device.index}"
 
 
 def single_strategy_flaw(gpus: tuple[Gpu, ...]) -> str | None:
@@ -71,13 +121,3 @@ def single_strategy_flaw(gpus: tuple[Gpu, ...]) -> str | None:
         return "only some GPUs have MIG on"
     profiles = sorted({device.profile for gpu in split for device in gpu.mig_devices})
     return f"there are several profiles: {', '.join(profiles)}" if len(profiles) > 1 else None
-
-
-def _devices(gpus: tuple[Gpu, ...], strategy: MigStrategy) -> Iterator[tuple[str, Gpu, Gpu | MigDevice]]:
-    for gpu in gpus:
-        if strategy == "none" or not gpu.mig_enabled:
-            yield GPU_RESOURCE, gpu, gpu
-            continue
-        for device in gpu.mig_devices:
-            mixed = f"nvidia.com/mig-{device.profile.replace('+', '.')}"
-            yield GPU_RESOURCE if strategy == "single" else mixed, gpu, device

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from agent.model import problems
-from agent.model.findings import Finding
+from agent.model.findings import Finding, Severity
 from agent.model.inventory import DriverState
 from agent.model.text import counted
 from agent.state.shared import State
 
 # No GPU is on offer, and that is as it should be.
-_AS_INTENDED = (problems.NO_GPU, problems.DRIVER_RELEASED, problems.GPUS_PAUSED)
+_AS_INTENDED = (problems.NO_GPU, problems.DRIVER_RELEASING, problems.DRIVER_RELEASED, problems.GPUS_PAUSED)
 _OBSTACLES = (
     problems.NOT_THE_ONLY_AGENT,
     problems.KUBELET_UNREACHABLE,
@@ -36,11 +36,17 @@ def readiness(state: State) -> Readiness:
             return Readiness(True, cause.code, cause.message)
 
     servers = [s.serving for s in state.plugins.current.by_name.values() if s.serving is not None]
-    if not servers and snapshot.state is DriverState.READY:
+    if not servers and state.plugins.current.by_name and snapshot.state is DriverState.READY:
         return Readiness(True, "driver-ready", "The driver works. No plugin that serves GPUs is on.")
     served = sorted(frozenset[str]().union(*servers))
     if amounts := [f"{count} {name}" for name in served if (count := offers.available(name))]:
         return Readiness(True, "serving", f"On offer: {', '.join(amounts)}.")
+
+    reasons = [offer.withheld for listed in offers.resources.values() for offer in listed]
+    if reasons and all(
+        withheld and all(f.severity is Severity.INFO for f in withheld) for withheld in reasons
+    ):
+        return Readiness(True, reasons[0][0].code, reasons[0][0].message)  # excluded, or changing over
 
     # One withheld GPU is not the reason while others are only waiting for the kubelet.
     all_withheld = not any(map(offers.available, offers.resources))

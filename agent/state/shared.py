@@ -1,15 +1,19 @@
 """The agent's whole shared state. To hear of a cell's changes, subscribe to the type of its value."""
 
-from agent.model.coordination import Coordination, read_coordination
+from agent.model import problems
+from agent.model.coordination import Coordination, Requests, read_coordination
+from agent.model.holders import Holders
 from agent.model.injection import Delivery
 from agent.model.inventory import Snapshot
+from agent.model.mps import MpsState
 from agent.model.node import NodeView
+from agent.model.roles import Roles
 from agent.model.runtime import Runtime
 from agent.settings.core import Settings
 from agent.state.board import Board
 from agent.state.bus import Bus, Cell
 from agent.state.node import Outbox, Wishes, WishTable
-from agent.state.offers import Offers, derive_offers
+from agent.state.offers import Offers, derive_offers, objections
 from agent.state.plugins import Plugins, PluginTable
 
 
@@ -21,10 +25,14 @@ class State:
         self.runtime = Cell[Runtime | None](self.bus, None)
         """None until the runtime has been asked."""
         self.delivery = Cell(self.bus, Delivery())
+        self.holders = Cell(self.bus, Holders())
+        self.roles = Cell(self.bus, Roles())
+        self.mps = Cell(self.bus, MpsState())
         self.findings = Board(self.bus)
         self.plugins = PluginTable(self.bus, Plugins())
         self.node = Cell[NodeView | None](self.bus, None)
         """None until the Node has been read. While the API server is away, it is the last one seen."""
+        self.requests = Cell(self.bus, Requests())
         self.wishes = WishTable(self.bus, Wishes())
         self.events = Outbox(self.bus)
 
@@ -33,8 +41,11 @@ class State:
         self.offers = Cell(self.bus, Offers())
         for source in (self.settings, self.node):
             source.feeds(self._derive_coordination)
-        for cell in (self.settings, self.inventory, self.delivery, self.findings):
-            cell.feeds(self._derive_offers)
+        # The objections come first, so that a device is never on offer in between.
+        for cell in (self.settings, self.inventory, self.requests, self.roles, self.mps):
+            cell.feeds(self._derive_objections)
+        for part in (self.inventory, self.roles, self.delivery, self.findings):
+            part.feeds(self._derive_offers)
 
     def _derive_coordination(self) -> None:
         labels = self.node.current.labels if self.node.current else {}
@@ -42,13 +53,25 @@ class State:
             read_coordination(labels, ignore_false=self.settings.current.pause.ignore_false)
         )
 
-    def _derive_offers(self) -> None:
-        previous = self.offers.current.findings
-        offers = derive_offers(
-            self.inventory.current.gpus,
-            self.delivery.current.plan.devices,
-            (finding for finding in self.findings.current.all if finding not in previous),
-            self.settings.current,
+    def _derive_objections(self) -> None:
+        snapshot, roles = self.inventory.current, self.roles.current
+        self.findings.report(
+            "offers",
+            [
+                *objections(snapshot.gpus, self.settings.current, self.requests.current.annotations),
+                *roles.findings,
+                *(self.mps.current.objections(roles.by_uuid) if snapshot.driver else ()),
+            ],
         )
-        self.offers.set(offers)
-        self.findings.report("offers", offers.findings)
+
+    def _derive_offers(self) -> None:
+        snapshot, delivery, findings = (
+            self.inventory.current,
+            self.delivery.current,
+            self.findings.current.all,
+        )
+        if snapshot.driver and snapshot.driver.nvml != delivery.library:
+            findings += (problems.INJECTION_OUTDATED.found(),)  # for milliseconds: not worth reporting
+        self.offers.set(
+            derive_offers(snapshot.gpus, self.roles.current.by_uuid, delivery.plan.devices, findings)
+        )

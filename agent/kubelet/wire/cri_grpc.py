@@ -22,6 +22,10 @@ class RuntimeServiceBase(abc.ABC):
     async def Status(self, stream: 'grpclib.server.Stream[agent.kubelet.wire.cri_pb2.StatusQuestion, agent.kubelet.wire.cri_pb2.Report]') -> None:
         pass
 
+    @abc.abstractmethod
+    async def ListPodSandbox(self, stream: 'grpclib.server.Stream[agent.kubelet.wire.cri_pb2.SandboxQuestion, agent.kubelet.wire.cri_pb2.SandboxList]') -> None:
+        pass
+
     def __mapping__(self) -> typing.Dict[str, grpclib.const.Handler]:
         return {
             '/runtime.v1.RuntimeService/Version': grpclib.const.Handler(
@@ -35,6 +39,12 @@ class RuntimeServiceBase(abc.ABC):
                 grpclib.const.Cardinality.UNARY_UNARY,
                 agent.kubelet.wire.cri_pb2.StatusQuestion,
                 agent.kubelet.wire.cri_pb2.Report,
+            ),
+            '/runtime.v1.RuntimeService/ListPodSandbox': grpclib.const.Handler(
+                self.ListPodSandbox,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                agent.kubelet.wire.cri_pb2.SandboxQuestion,
+                agent.kubelet.wire.cri_pb2.SandboxList,
             ),
         }
 
@@ -53,4 +63,10 @@ class RuntimeServiceStub:
             '/runtime.v1.RuntimeService/Status',
             agent.kubelet.wire.cri_pb2.StatusQuestion,
             agent.kubelet.wire.cri_pb2.Report,
+        )
+        self.ListPodSandbox = grpclib.client.UnaryUnaryMethod(
+            channel,
+            '/runtime.v1.RuntimeService/ListPodSandbox',
+            agent.kubelet.wire.cri_pb2.SandboxQuestion,
+            agent.kubelet.wire.cri_pb2.SandboxList,
         )

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent/kubelet/wire/cri.proto\x12\nruntime.v1\"\x11\n\x0fVersionQuestion\")\n\x08Identity\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\"!\n\x0eStatusQuestion\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"j\n\x06Report\x12\x30\n\x07\x64\x65tails\x18\x02 \x03(\x0b\x32\x1f.runtime.v1.Report.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x88\x01\n\x0eRuntimeService\x12<\n\x07Version\x12\x1b.runtime.v1.VersionQuestion\x1a\x14.runtime.v1.Identity\x12\x38\n\x06Status\x12\x1a.runtime.v1.StatusQuestion\x1a\x12.runtime.v1.Reportb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent/kubelet/wire/cri.proto\x12\nruntime.v1\"\x11\n\x0fVersionQuestion\")\n\x08Identity\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\"!\n\x0eStatusQuestion\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"j\n\x06Report\x12\x30\n\x07\x64\x65tails\x18\x02 \x03(\x0b\x32\x1f.runtime.v1.Report.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0fSandboxQuestion\"\xba\x01\n\x0bSandboxList\x12\x32\n\tsandboxes\x18\x01 \x03(\x0b\x32\x1f.runtime.v1.SandboxList.Sandbox\x1a\x42\n\x07Sandbox\x12(\n\x03pod\x18\x02 \x01(\x0b\x32\x1b.runtime.v1.SandboxList.Pod\x12\r\n\x05state\x18\x03 \x01(\x05\x1a\x33\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t2\xd0\x01\n\x0eRuntimeService\x12<\n\x07Version\x12\x1b.runtime.v1.VersionQuestion\x1a\x14.runtime.v1.Identity\x12\x38\n\x06Status\x12\x1a.runtime.v1.StatusQuestion\x1a\x12.runtime.v1.Report\x12\x46\n\x0eListPodSandbox\x12\x1b.runtime.v1.SandboxQuestion\x1a\x17.runtime.v1.SandboxListb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,6 +43,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORT']._serialized_end=247
   _globals['_REPORT_DETAILSENTRY']._serialized_start=201
   _globals['_REPORT_DETAILSENTRY']._serialized_end=247
-  _globals['_RUNTIMESERVICE']._serialized_start=250
-  _globals['_RUNTIMESERVICE']._serialized_end=386
+  _globals['_SANDBOXQUESTION']._serialized_start=249
+  _globals['_SANDBOXQUESTION']._serialized_end=266
+  _globals['_SANDBOXLIST']._serialized_start=269
+  _globals['_SANDBOXLIST']._serialized_end=455
+  _globals['_SANDBOXLIST_SANDBOX']._serialized_start=336
+  _globals['_SANDBOXLIST_SANDBOX']._serialized_end=402
+  _globals['_SANDBOXLIST_POD']._serialized_start=404
+  _globals['_SANDBOXLIST_POD']._serialized_end=455
+  _globals['_RUNTIMESERVICE']._serialized_start=458
+  _globals['_RUNTIMESERVICE']._serialized_end=666
 # @@protoc_insertion_point(module_scope)

@@ -1,8 +1,8 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -36,3 +36,29 @@ class Report(_message.Message):
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     details: _containers.ScalarMap[str, str]
     def __init__(self, details: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class SandboxQuestion(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SandboxList(_message.Message):
+    __slots__ = ("sandboxes",)
+    class Sandbox(_message.Message):
+        __slots__ = ("pod", "state")
+        POD_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        pod: SandboxList.Pod
+        state: int
+        def __init__(self, pod: _Optional[_Union[SandboxList.Pod, _Mapping]] = ..., state: _Optional[int] = ...) -> None: ...
+    class Pod(_message.Message):
+        __slots__ = ("name", "uid", "namespace")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        UID_FIELD_NUMBER: _ClassVar[int]
+        NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        uid: str
+        namespace: str
+        def __init__(self, name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ...) -> None: ...
+    SANDBOXES_FIELD_NUMBER: _ClassVar[int]
+    sandboxes: _containers.RepeatedCompositeFieldContainer[SandboxList.Sandbox]
+    def __init__(self, sandboxes: _Optional[_Iterable[_Union[SandboxList.Sandbox, _Mapping]]] = ...) -> None: ...

@@ -1,56 +1,18 @@
-"""What the worker can be asked. Each query returns plain data, and concerns at most one GPU."""
+"""Starting NVML, and what the GPUs are."""
 
 import ctypes
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import pynvml
 
-# With these, the GPU itself is in trouble. Any other error concerns one query only.
-_GPU_IS_UNUSABLE = frozenset(
-    {
-        pynvml.NVML_ERROR_GPU_IS_LOST,
-        pynvml.NVML_ERROR_RESET_REQUIRED,
-        pynvml.NVML_ERROR_INSUFFICIENT_POWER,
-        pynvml.NVML_ERROR_IRQ_ISSUE,
-        pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
-    }
-)
-_CANNOT_DO_MIG = frozenset({pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND})
+from agent.nvml.queries.calls import UNSUPPORTED, optional, unless
+
 # The slot is empty, its instance has just been destroyed, or its capability node is not made yet.
 _NO_MIG_DEVICE = frozenset(
     {pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NO_PERMISSION}
 )
 _ENGINES = {"copy": "CopyEngine", "decoder": "Decoder", "encoder": "Encoder", "jpeg": "Jpeg", "ofa": "Ofa"}
-
-
-def describe(error: Any) -> str:
-    text = "an unknown error"
-    with suppress(pynvml.NVMLError):  # the library itself may have no text for it
-        text = str(error)
-    return f"{text} (NVML error {error.value})"
-
-
-def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _GPU_IS_UNUSABLE:
-            raise
-    except (pynvml.NVMLLibraryMismatchError, UnicodeError):
-        pass
-    return None
-
-
-def _unless(expected: frozenset[int], query: Callable[..., Any], *arguments: Any) -> Any:
-    """For answers that must not be guessed: a split GPU that is offered whole would get two owners."""
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value not in expected:
-            raise
-    return None
 
 
 def start(nvml_path: str, cuda_path: str) -> dict[str, Any]:
@@ -60,7 +22,7 @@ def start(nvml_path: str, cuda_path: str) -> dict[str, Any]:
         ctypes.CDLL(cuda_path).cuDriverGetVersion(ctypes.byref(cuda_version))
     pynvml.nvmlLib = ctypes.CDLL(nvml_path)
     pynvml.nvmlInit()
-    return {"cuda_version": cuda_version.value or _optional(pynvml.nvmlSystemGetCudaDriverVersion)}
+    return {"cuda_version": cuda_version.value or optional(pynvml.nvmlSystemGetCudaDriverVersion)}
 
 
 def count() -> int:
@@ -69,18 +31,18 @@ def count() -> int:
 
 def gpu(index: int) -> dict[str, Any]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    mig_mode = _unless(_CANNOT_DO_MIG, pynvml.nvmlDeviceGetMigMode, handle)
+    pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mig_mode = unless(UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, handle)
     mig_enabled = None if mig_mode is None else mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     return {
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
-        "minor": _optional(pynvml.nvmlDeviceGetMinorNumber, handle),
-        "name": _optional(pynvml.nvmlDeviceGetName, handle),
+        "minor": optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        "name": optional(pynvml.nvmlDeviceGetName, handle),
         "bus_id": pci and pci.busId,
         "memory_bytes": memory and memory.total,
-        "compute_capability": _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-        "fabric": _optional(_fabric, handle),
+        "compute_capability": optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        "fabric": optional(_fabric, handle),
         "mig_enabled": mig_enabled,
         "mig_devices": _mig_devices(handle) if mig_enabled else [],
     }
@@ -90,9 +52,9 @@ def links(index: int, peers: list[int]) -> dict[str, Any]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     nvlinks = []
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
-            remote = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
-            kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            remote = optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+            kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
             nvlinks.append(
                 {"to": remote and remote.busId, "switch": kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH}
             )
@@ -120,20 +82,20 @@ def _fabric(handle: Any) -> dict[str, Any]:
 
 def _mig_devices(parent: Any) -> list[dict[str, Any]]:
     infos = (
-        (profile, _optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, parent, profile, 1))
+        (profile, optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, parent, profile, 1))
         for profile in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
     )
     profiles_by_id = {info.id: profile for profile, info in infos if info}
     slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent))
-    found = (_unless(_NO_MIG_DEVICE, _mig_device, parent, slot, profiles_by_id) for slot in slots)
+    found = (unless(_NO_MIG_DEVICE, _mig_device, parent, slot, profiles_by_id) for slot in slots)
     return list(filter(None, found))
 
 
 def _mig_device(parent: Any, index: int, profiles_by_id: dict[int, int]) -> dict[str, Any]:
     handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
     instance_id = pynvml.nvmlDeviceGetGpuInstanceId(handle)
-    instance = _optional(pynvml.nvmlDeviceGetGpuInstanceById, parent, instance_id)
-    info = instance and _optional(pynvml.nvmlGpuInstanceGetInfo, instance)
+    instance = optional(pynvml.nvmlDeviceGetGpuInstanceById, parent, instance_id)
+    info = instance and optional(pynvml.nvmlGpuInstanceGetInfo, instance)
     attributes = pynvml.nvmlDeviceGetAttributes(handle)
     return {
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
@@ -147,6 +109,3 @@ def _mig_device(parent: Any, index: int, profiles_by_id: dict[int, int]) -> dict
         "compute_slices": attributes.computeInstanceSliceCount,
         "engines": {name: getattr(attributes, f"shared{field}Count") for name, field in _ENGINES.items()},
     }
-
-
-BY_NAME: dict[str, Callable[..., Any]] = {"start": start, "count": count, "gpu": gpu, "links": links}

@@ -1,0 +1,17 @@
+"""Where the kubelet keeps things."""
+
+from agent.host.tree import Host
+from agent.model.paths import HostPath, under
+from agent.settings.core import KubeletSettings
+
+_USUAL_DIR = HostPath("/var/lib/kubelet")
+
+
+def kubelet_path(host: Host, settings: KubeletSettings, name: str) -> HostPath:
+    """Some things follow the kubelet's --root-dir and some do not, so each is looked for in both places."""
+    places = (under(settings.dir, name), under(_USUAL_DIR, name))
+    return next((place for place in places if host.resolve(place)), places[0])
+
+
+def registration_socket(host: Host, settings: KubeletSettings) -> HostPath:
+    return settings.socket or kubelet_path(host, settings, "device-plugins/kubelet.sock")

@@ -1,0 +1,55 @@
+"""Who holds which device."""
+
+from dataclasses import dataclass
+
+from agent.model.node import Subject
+from agent.model.roles import device_of
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """IDs of one resource that the kubelet gave to one container."""
+
+    resource: str
+    ids: frozenset[str]
+    pod: Subject | None = None
+    """None for an allocation so recent that the kubelet has not told whose it is."""
+    container: str = ""
+
+    @property
+    def devices(self) -> set[str]:
+        return set(map(device_of, self.ids))
+
+    def __str__(self) -> str:
+        if self.pod is None:
+            return "a pod that is being admitted"
+        return f"pod {self.pod.namespace}/{self.pod.name}" if self.pod.name else f"pod {self.pod.uid}"
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """A process that NVML sees on a GPU."""
+
+    pid: int
+    name: str
+    gpu: str
+    device: str
+    """The UUID of its MIG device, or else of its GPU."""
+
+    def __str__(self) -> str:
+        return f"process {self.pid}" + (f" ({self.name})" if self.name else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Holders:
+    holds: tuple[Hold, ...] = ()
+    processes: tuple[Process, ...] = ()
+    blind_to: tuple[tuple[str | None, str], ...] = ()
+    """What could not be read, for one GPU or (None) for all. Unknown means held."""
+
+    def of(self, gpu: str, devices: set[str]) -> list[str]:
+        """Everything that keeps `devices`, which lie on `gpu`, from being free."""
+        holders = [str(hold) for hold in self.holds if hold.devices & devices]
+        holders += [str(process) for process in self.processes if process.device in devices]
+        holders += [f"somebody, perhaps ({why})" for scope, why in self.blind_to if scope in (None, gpu)]
+        return list(dict.fromkeys(holders))

@@ -1,0 +1,51 @@
+"""What a device is offered as: its resource name, and how it is shared."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from agent.model.findings import Finding
+
+GPU_RESOURCE = "nvidia.com/gpu"
+REPLICA_SEPARATOR = "::"
+
+
+class Sharing(StrEnum):
+    NONE = "none"
+    TIME_SLICING = "time-slicing"
+    MPS = "mps"
+
+
+@dataclass(frozen=True, slots=True)
+class Role:
+    resource: str = GPU_RESOURCE
+    sharing: Sharing = Sharing.NONE
+    replicas: int = 1
+    one_each: bool = False
+    """A container may hold only one replica."""
+    renamed: bool = False
+    """Sharing has changed the resource's name."""
+
+    def continues(self, before: "Role") -> bool:
+        """Whether pods that hold the device as `before` can stay while it is offered as this."""
+        if (self.resource, self.sharing) != (before.resource, before.sharing):
+            return False
+        # MPS shares out memory, and a different division would promise more than there is.
+        return self.sharing is not Sharing.MPS or self == before
+
+    def __str__(self) -> str:
+        shared = f" ({self.replicas} replicas, {self.sharing})" if self.sharing is not Sharing.NONE else ""
+        return self.resource + shared
+
+
+@dataclass(frozen=True, slots=True)
+class Roles:
+    """The roles in force, which lag behind the settings while a device is held."""
+
+    by_uuid: Mapping[str, Role] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+
+
+def device_of(id_: str) -> str:
+    """The UUID in an ID that the kubelet uses."""
+    return id_.partition(REPLICA_SEPARATOR)[0]

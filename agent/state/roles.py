@@ -1,0 +1,113 @@
+"""Which role the settings give each device. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agent.model import problems
+from agent.model.devices import Gpu, MigDevice
+from agent.model.findings import Finding
+from agent.model.roles import GPU_RESOURCE, Role, Sharing
+from agent.model.selector import is_product, matches, selects
+from agent.settings.core import Settings
+from agent.settings.sharing import MAX_MPS_REPLICAS, SharingBlock, SharingRule
+
+# The kubelet drops a device list of more than 4 MiB, and one ID takes up to 70 bytes.
+MAX_IDS = 50_000
+_MPS_CLIENTS_BEFORE_TURING = 16
+
+
+class Assignment(NamedTuple):
+    roles: dict[str, Role]
+    flaws: list[Finding]
+    """Rules that this hardware shows to be wrong. Each withholds the device that it concerns."""
+
+
+class _Rule(NamedTuple):
+    place: str
+    sharing: Sharing
+    block: SharingBlock
+    rule: SharingRule
+
+
+def offerable(gpus: tuple[Gpu, ...], settings: Settings) -> Iterator[tuple[Gpu, Gpu | MigDevice]]:
+    for gpu in gpus:
+        if settings.mig_strategy == "none" or not gpu.mig_enabled:
+            yield gpu, gpu
+        else:
+            yield from ((gpu, device) for device in gpu.mig_devices)
+
+
+def assign_roles(gpus: tuple[Gpu, ...], settings: Settings) -> Assignment:
+    rules = [
+        _Rule(f"sharing.{key}.resources[{n}]", sharing, block, rule)
+        for key, sharing, block in (
+            ("timeSlicing", Sharing.TIME_SLICING, settings.sharing.time_slicing),
+            ("mps", Sharing.MPS, settings.sharing.mps),
+        )
+        if block
+        for n, rule in enumerate(block.resources)
+    ]
+    roles: dict[str, Role] = {}
+    flaws = []
+    counted, ids = Counter[str](), Counter[str]()
+    for gpu, device in offerable(gpus, settings):
+        name, places = _name(gpu, device, settings)
+        mine = [entry for entry in rules if entry.rule.name == name]
+        chosen = [
+            e for e in mine if isinstance(e.rule.devices, tuple) and selects(e.rule.devices, gpu, device)
+        ]
+        chosen = (
+            chosen
+            or [e for e in mine if isinstance(e.rule.devices, int) and counted[e.place] < e.rule.devices][:1]
+        )
+
+        flaw = None
+        role = Role(name)
+        if overlap := next((found for found in (places, [e.place for e in chosen]) if len(found) > 1), None):
+            flaw = f"{overlap[0]} and {overlap[1]} overlap on GPU {gpu.index}"
+        elif chosen:
+            counted[chosen[0].place] += 1
+            shared = _shared(chosen[0])
+            flaw = _unfit(chosen[0].place, shared, gpu, device, ids[shared.resource])
+            role = role if flaw else shared
+        ids[role.resource] += role.replicas
+        roles[device.uuid] = role
+        if flaw:
+            flaws.append(problems.RULE_UNFIT.found(f"{flaw}.", device=device.uuid))
+    return Assignment(roles, flaws)
+
+
+def _name(gpu: Gpu, device: Gpu | MigDevice, settings: Settings) -> tuple[str, list[str]]:
+    """The resource's name before sharing, and the rules that ask for a name."""
+    if isinstance(device, MigDevice):
+        spellings = (device.profile, device.profile.replace("+", "."))
+        default = GPU_RESOURCE if settings.mig_strategy == "single" else f"nvidia.com/mig-{spellings[1]}"
+        key, rules = "mig", settings.resources.mig
+        fits = [any(matches(rule.pattern, spelling) for spelling in spellings) for rule in rules]
+    else:
+        default, key, rules = GPU_RESOURCE, "gpus", settings.resources.gpus
+        fits = [is_product(rule.pattern, gpu.name) for rule in rules]
+    found = [(n, rule) for n, rule in enumerate(rules) if fits[n] and selects(rule.devices, gpu, device)]
+    places = [f"resources.{key}[{n}]" for n, rule in found if not rule.is_catch_all]
+    return found[0][1].name if found else default, places
+
+
+def _shared(entry: _Rule) -> Role:
+    name, one_each = entry.block.offered_name(entry.rule), entry.block.fail_requests_greater_than_one
+    one_each = entry.sharing is Sharing.MPS if one_each is None else one_each
+    return Role(name, entry.sharing, entry.rule.replicas, one_each, renamed=name != entry.rule.name)
+
+
+def _unfit(place: str, role: Role, gpu: Gpu, device: Gpu | MigDevice, ids_so_far: int) -> str | None:
+    if ids_so_far + role.replicas > MAX_IDS:
+        return f"{place} gives {role.resource} more than {MAX_IDS:,} IDs, which the kubelet cannot take"
+    if role.sharing is Sharing.MPS:
+        if gpu.mig_enabled or isinstance(device, MigDevice):
+            return f"{place} asks for MPS on GPU {gpu.index}, which has MIG on"
+        limit = (
+            MAX_MPS_REPLICAS if (gpu.compute_capability or (8, 0)) >= (7, 5) else _MPS_CLIENTS_BEFORE_TURING
+        )
+        if role.replicas > limit:
+            return f"{place} has more replicas than the {limit} MPS clients of GPU {gpu.index}"
+    return None
