@@ -21,14 +21,18 @@ from agent.model.node import Wish
 from agent.model.paths import RUN_DIR, under
 from agent.plugin import Context, Plugin
 from agent.registry import load_plugin, plugin_options
+from agent.services.config.reload import Configuration
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.injection.injector import keep_deliverable
+from agent.services.ledger.handover import Handover
+from agent.services.ledger.ledger import Ledger
+from agent.services.mps.manager import MpsManager
 from agent.services.node.events import EventSender
 from agent.services.node.follow import follow_node
+from agent.services.node.requests import follow_requests
 from agent.services.node.status import NodeStatus
 from agent.services.node.writer import NodeWriter
 from agent.services.runtime.probe import follow_runtime
-from agent.settings.load import Loaded
 from agent.state.plugins import Phase
 from agent.state.shared import State
 from agent.supervisor import first_cause, host_plugin, keep_running
@@ -43,23 +47,23 @@ Start = Callable[[str, Callable[[], Awaitable[None]]], None]
 log = Log("agent")
 
 
-async def run_agent(loaded: Loaded) -> None:
-    state = State(loaded.settings)
-    host = Host(loaded.settings.host)
-    log.info("Starting", version=__version__, host_root=host.root, node=loaded.settings.node_name)
-    state.findings.report("settings", map(problems.SETTING_IGNORED.found, loaded.warnings))
+async def run_agent(configuration: Configuration) -> None:
+    settings = configuration.loaded.settings
+    state, host = State(settings), Host(settings.host)
+    log.info("Starting", version=__version__, host_root=host.root, node=settings.node_name)
     try:
         async with anyio.create_task_group() as tasks:
             await tasks.start(_stop_on_signal, tasks.cancel_scope)
-            tasks.start_soon(_serve_node, state, host)
+            tasks.start_soon(_serve_node, state, host, configuration)
             tasks.start_soon(keep_running, state, "http", partial(_serve_http, state))
-    except* FatalError as group:
-        raise first_cause(group) from None
+    except ExceptionGroup as group:
+        if isinstance(cause := first_cause(group), FatalError):
+            raise cause from None
+        raise
     log.info("Stopped")
 
 
-async def _serve_node(state: State, host: Host) -> None:
-    plugins = _enabled_plugins(state)
+async def _serve_node(state: State, host: Host, configuration: Configuration) -> None:
     api = Api(state.settings.current.kubeconfig)
     lock = await _be_the_only_agent(state, host)
     try:
@@ -69,11 +73,22 @@ async def _serve_node(state: State, host: Host) -> None:
                 tasks.start_soon(keep_running, state, name, service)
 
             start("runtime", partial(follow_runtime, state, host))
-            await _join_cluster(state, api, start)
-            start("driver", DriverWatcher(state, host).run)
+            await _join_cluster(state, host, api, start)
+            configured = anyio.Event()
+            start("config", partial(configuration.run, state, configured))
+            await configured.wait()
+
+            driver = DriverWatcher(state, host)
+            ledger = Ledger(state, host, driver.nvml)
+            start("driver", driver.run)
+            start("ledger", ledger.run)
+            start("handover", Handover(state, host, ledger).run)
+            start("mps", MpsManager(state, host, driver.nvml).run)
             start("injection", partial(keep_deliverable, state, host))
-            for plugin in plugins:
-                tasks.start_soon(host_plugin, plugin, Context(plugin.name, state, host, api))
+            for plugin in _enabled_plugins(state):
+                tasks.start_soon(
+                    host_plugin, plugin, Context(plugin.name, state, host, api, driver.nvml, ledger)
+                )
     finally:
         await api.close()
         os.close(lock)  # last, so that a successor finds our sockets and workers gone
@@ -91,7 +106,7 @@ def _enabled_plugins(state: State) -> list[Plugin[Any]]:
     return plugins
 
 
-async def _join_cluster(state: State, api: Api, start: Start) -> None:
+async def _join_cluster(state: State, host: Host, api: Api, start: Start) -> None:
     name = state.settings.current.node_name
     if not api.configured:
         log.info("No API server is configured, so the Node is neither read nor written")
@@ -100,6 +115,7 @@ async def _join_cluster(state: State, api: Api, start: Start) -> None:
     else:
         tried = anyio.Event()
         start("node watch", partial(follow_node, state, api, name, tried))
+        start("requests", partial(follow_requests, state, host))
         start("node status", NodeStatus(state).run)
         start("node writer", NodeWriter(state, api).run)
         start("events", EventSender(state, api).run)

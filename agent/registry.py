@@ -5,7 +5,6 @@ from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from agent.errors import UsageError
 from agent.plugin import Plugin
 from agent.settings.core import Settings
 from agent.settings.keys import variable
@@ -20,13 +19,12 @@ BUILT_IN = ("device_plugin", "labeller")
 def _entry_points() -> dict[str, EntryPoint]:
     found = {name: EntryPoint(name, f"agent.plugins.{name}:plugin", ENTRY_POINT_GROUP) for name in BUILT_IN}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        if entry.name in found or hasattr(Settings, entry.name) or entry.name in Settings.model_fields:
-            raise UsageError(
-                f"The plugin {entry.value} takes the name {entry.name}, which is in use. Rename it."
-            )
-        if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", entry.name):
-            raise UsageError(f"The plugin {entry.value} is named {entry.name}. Use a lower_case_name.")
-        found[entry.name] = entry
+        taken = entry.name in found or hasattr(Settings, entry.name) or entry.name in Settings.model_fields
+        if taken or not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", entry.name):
+            # It fails like any broken plugin, under a name that can be turned off.
+            found["_".join(["misnamed", *re.findall(r"[a-z0-9]+", entry.name.lower())])] = entry
+        else:
+            found[entry.name] = entry
     return found
 
 
@@ -38,10 +36,15 @@ def plugin_options() -> dict[str, PluginOption]:
 def load_plugin(name: str) -> Plugin[Any]:
     """A plugin that cannot be imported becomes one that fails when run, so that it takes down only itself."""
     try:
-        plugin = _entry_points()[name].load()
+        entry = _entry_points()[name]
+        if entry.name != name:
+            raise ValueError(
+                f"{entry.value} is named {entry.name}, which is taken or is not a lower_case_name"
+            )
+        plugin = entry.load()
         if not isinstance(plugin, Plugin) or plugin.name != name:
-            raise TypeError(f"{_entry_points()[name].value} is not a Plugin named {name}")
-    except Exception as error:
+            raise TypeError(f"{entry.value} is not a Plugin named {name}")
+    except (Exception, SystemExit) as error:
         return Plugin(name, PluginSettings, partial(_fail, name, error))
     return plugin
 
@@ -50,6 +53,6 @@ def _settings_model(name: str) -> type[PluginSettings]:
     return load_plugin(name).settings
 
 
-async def _fail(name: str, error: Exception, _: object) -> None:
+async def _fail(name: str, error: BaseException, _: object) -> None:
     toggle = variable((name, "enabled"))
     raise ImportError(f"it cannot be loaded ({error}); mend it, or set {toggle}=false") from error

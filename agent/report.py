@@ -1,12 +1,17 @@
 """The agent's state as JSON, for `/status` and the commands. Keys may be added, but never change."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from agent import __version__
 from agent.model.devices import Gpu
 from agent.model.findings import Finding
+from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
+from agent.model.node import Wish
+from agent.model.roles import device_of
 from agent.model.runtime import Runtime
+from agent.services.config.reload import IN_FORCE
 from agent.state.readiness import readiness
 from agent.state.shared import State
 
@@ -31,6 +36,7 @@ def status_report(state: State) -> Json:
                     {
                         "uuid": offer.uuid,
                         "replicas": offer.replicas,
+                        "sharing": offer.sharing,
                         "withheld": list(dict.fromkeys(finding.code for finding in offer.withheld)),
                     }
                     for offer in listed
@@ -38,6 +44,8 @@ def status_report(state: State) -> Json:
             }
             for name, listed in offers.resources.items()
         },
+        "config": state.wishes.current.by_owner.get("config", Wish()).annotations.get(IN_FORCE),
+        "holders": list(_holder_reports(state.holders.current)),
         "plugins": {
             name: {"state": status.phase, "restarts": status.restarts}
             for name, status in state.plugins.current.by_name.items()
@@ -78,6 +86,22 @@ def finding_report(finding: Finding) -> Json:
         "evidence": finding.evidence,
         "device": finding.device,
     }
+
+
+def _holder_reports(holders: Holders) -> Iterator[Json]:
+    for hold in holders.holds:
+        pod = hold.pod
+        for device in sorted(hold.devices):
+            yield {
+                "device": device,
+                "holder": str(hold),
+                "resource": hold.resource,
+                "ids": sorted(id_ for id_ in hold.ids if device_of(id_) == device),
+                "pod": pod and {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
+                "container": hold.container or None,
+            }
+    for process in holders.processes:
+        yield {"device": process.device, "holder": str(process), "pid": process.pid}
 
 
 def _gpu_report(gpu: Gpu) -> Json:

@@ -10,18 +10,29 @@ from pathlib import Path
 
 from agent.model import problems
 from agent.model.findings import Problem
-from agent.registry import plugin_options
 from agent.settings.keys import dotted, leaves, variable
 from agent.settings.load import Loader
 from agent.settings.schema import settings_schema
 from agent.settings.upstream import ALIASES
 
 ROOT = Path(__file__).parents[1]
-# The chart sets these itself.
-NOT_IN_CHART = ("configFile", "hostRoot", "nodeName", "namespace", "kubeconfig")
+# The chart sets these itself, or takes them in `config`.
+NOT_IN_CHART = (
+    "configFile",
+    "hostRoot",
+    "nodeName",
+    "namespace",
+    "kubeconfig",
+    "configs",
+    "mps",
+    "resources",
+    "sharing",
+)
 
 
 def full_model():
+    from agent.registry import plugin_options  # it imports the wire modules, which are written first
+
     return Loader((), plugin_options()).full_model()
 
 
@@ -110,10 +121,14 @@ def wire():
             yield ROOT / path.relative_to(out), path.read_text()
 
 
+SOURCES = (wire, docs, chart_schema)
+
+
 def generated():
-    return {path: text for source in (wire, docs, chart_schema) for path, text in source()}
+    return {path: text for source in SOURCES for path, text in source()}
 
 
 if __name__ == "__main__":
-    for path, text in generated().items():
-        path.write_text(text)
+    for source in SOURCES:
+        for path, text in source():
+            path.write_text(text)

@@ -20,6 +20,7 @@ COMMANDS = {
     "doctor": "Diagnose this node, changing nothing",
     "labels": "Print the labels that this node would get",
     "config": "Check a config file, or show the settings in force",
+    "mps": "Keep the MPS daemons that the agent asks for",
     "demo": "Watch the agent serve a simulated node",
     "sim": "Make a simulated GPU node, and break it",
 }

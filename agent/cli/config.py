@@ -9,6 +9,7 @@ from agent.cli.terminal import Terminal, print_json, text
 from agent.errors import UsageError
 from agent.model.text import counted, printable
 from agent.registry import plugin_options
+from agent.services.config.reload import Configuration
 from agent.settings.document import ConfigText
 from agent.settings.flags import add_flags
 from agent.settings.keys import dotted, leaves, variable
@@ -59,7 +60,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    loaded = Loader(arguments.flags, plugin_options(), load_all=True).load()
+    loaded = Configuration(Loader(arguments.flags, plugin_options(), load_all=True)).loaded
     values = loaded.settings.model_dump(mode="json")
     settings: dict[str, dict[str, Any]] = {
         dotted(key): {

@@ -32,13 +32,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
+    config = node.root.with_name("config.yaml")
+    config.touch()
     async with (
         StandInApiServer(node.root.parent) as api,
         StandInKubelet(node.root) as kubelet,
-        AgentProcess(node.root, env=api.env) as agent,
+        AgentProcess(node.root, f"--config-file={config}", env=api.env) as agent,
     ):
         try:
-            await play(Stage(node, kubelet, api, agent, terminal))
+            await play(Stage(node, kubelet, api, agent, terminal, config))
         except AgentError as error:
             raise AgentError("\n".join([str(error), *agent.lines[-5:]])) from None
         terminal.line()
@@ -52,4 +54,5 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
             terminal.line(f"  gpu-agent doctor --host-root {root}")
             terminal.line(f"  gpu-agent sim fault {root} lose 3")
             terminal.line(f"  gpu-agent sim driver {root} remove")
+            terminal.line(f"  $EDITOR {shlex.quote(str(config))}")
             await anext(signals)

@@ -8,6 +8,7 @@ from agent.model import problems
 from agent.model.findings import Severity
 from agent.registry import plugin_options
 from agent.report import finding_report, node_report
+from agent.services.config.reload import Configuration
 from agent.services.diagnosis import diagnose
 from agent.settings.flags import add_flags
 from agent.settings.load import Loader
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loaded = Loader(arguments.flags, plugin_options()).load()
+    loaded = Configuration(Loader(arguments.flags, plugin_options())).loaded
     diagnosis = anyio.run(diagnose, loaded.settings)
     findings = [*diagnosis.findings, *map(problems.SETTING_IGNORED.found, loaded.warnings)]
     ok = all(finding.severity is not Severity.ERROR for finding in findings)

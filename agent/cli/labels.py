@@ -12,6 +12,7 @@ from agent.plugins.labeller.labels import TIMESTAMP, describe, presence
 from agent.plugins.labeller.machine import read_machine
 from agent.plugins.labeller.settings import LabellerSettings
 from agent.registry import plugin_options
+from agent.services.config.reload import Configuration
 from agent.services.diagnosis import diagnose
 from agent.settings.flags import add_flags
 from agent.settings.load import Loader
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = Loader(arguments.flags, plugin_options(), load_all=True).load().settings
+    settings = Configuration(Loader(arguments.flags, plugin_options(), load_all=True)).loaded.settings
     own: LabellerSettings = getattr(settings, "labeller")  # noqa: B009
     snapshot = anyio.run(diagnose, settings).snapshot
     machine = read_machine(Host(settings.host), own.machine_type_file, snapshot.cards)

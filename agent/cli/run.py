@@ -5,6 +5,7 @@ import anyio
 from agent import log
 from agent.app import run_agent
 from agent.registry import plugin_options
+from agent.services.config.reload import Configuration
 from agent.settings.flags import add_flags
 from agent.settings.load import Loader
 
@@ -14,7 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loaded = Loader(arguments.flags, plugin_options()).load()
-    log.configure(loaded.settings.log.level, loaded.settings.log.format)
-    anyio.run(run_agent, loaded)
+    configuration = Configuration(Loader(arguments.flags, plugin_options()))
+    settings = configuration.loaded.settings
+    log.configure(settings.log.level, settings.log.format)
+    anyio.run(run_agent, configuration)
     return 0

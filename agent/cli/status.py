@@ -7,6 +7,7 @@ from urllib.request import ProxyHandler, build_opener
 from agent.cli.terminal import Terminal, driver_facts, print_json, text
 from agent.errors import AgentError, UsageError
 from agent.registry import plugin_options
+from agent.services.config.reload import Configuration
 from agent.settings.load import Loader
 
 _SECONDS = 5
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _local_url() -> str:
-    http = Loader((), plugin_options()).load().settings.http
+    http = Configuration(Loader((), plugin_options())).loaded.settings.http
     address = "127.0.0.1" if http.address in ("", "0.0.0.0") else http.address
     return f"http://{f'[{address}]' if ':' in address else address}:{http.port}"
 
@@ -65,6 +66,7 @@ def show_status(terminal: Terminal, report: dict[str, Any]) -> None:
             ("Agent", verdict + text(f" ({report['reason']}), version {report['version']}")),
             *driver_facts(report),
             ("Injection", ", ".join(report["injection"]["strategies"]) or None),
+            *([("Config", report["config"])] if report["config"] else []),
             ("Plugins", ", ".join(plugins)),
         ]
     )
@@ -81,6 +83,8 @@ def show_status(terminal: Terminal, report: dict[str, Any]) -> None:
     def row(index: str, name: str, uuid: str) -> tuple[object, ...]:
         offer = offers.get(uuid)
         state = offer and (text(", ".join(offer["withheld"]), "red") or text("on offer", "green"))
+        if state and offer and offer["replicas"] > 1:
+            state += text(f", {offer['sharing']} x{offer['replicas']}")
         return index, name, uuid[:uuid_length], state
 
     rows = []
@@ -88,4 +92,18 @@ def show_status(terminal: Terminal, report: dict[str, Any]) -> None:
         rows.append(row(gpu["index"], gpu["name"], gpu["uuid"]))
         rows += [row("", f"  MIG {device['profile']}", device["uuid"]) for device in gpu["mig_devices"]]
     terminal.table(("GPU", "NAME", "UUID", "STATE"), rows)
+
+    index_of = {
+        device["uuid"]: gpu["index"] for gpu in report["gpus"] for device in (gpu, *gpu["mig_devices"])
+    }
+    held = [
+        (
+            index_of.get(h["device"]),
+            h["holder"],
+            h.get("container"),
+            f"{len(h['ids'])} {h['resource']}" if "ids" in h else None,
+        )
+        for h in sorted(report["holders"], key=lambda holder: index_of.get(holder["device"], -1))
+    ]
+    terminal.table(("GPU", "HELD BY", "CONTAINER", "AS"), held)
     terminal.findings(report["findings"])

@@ -10,7 +10,8 @@ from agent.services.driver.survey import Surveyor
 from agent.services.injection.injector import decide
 from agent.services.runtime.probe import identify_runtime
 from agent.settings.core import Settings
-from agent.state.offers import derive_offers
+from agent.state.offers import objections
+from agent.state.roles import assign_roles
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,5 +32,6 @@ async def diagnose(settings: Settings) -> Diagnosis:
     findings = list(snapshot.findings)
     if snapshot.driver:
         findings += decide(host, snapshot, snapshot.driver, runtime, settings.injection)[2]
-        findings += derive_offers(snapshot.gpus, (), (), settings).findings
+        findings += objections(snapshot.gpus, settings, {})
+        findings += assign_roles(snapshot.gpus, settings).flaws
     return Diagnosis(snapshot, runtime, worst_first(findings))

@@ -1,4 +1,4 @@
-"""A container runtime that answers the two CRI calls which the agent makes."""
+"""A container runtime that answers the CRI calls which the agent makes."""
 
 import json
 
@@ -22,6 +22,10 @@ class _Service(RuntimeServiceBase):
     async def Status(self, stream):  # noqa: N802
         verbose = (await stream.recv_message()).verbose
         await stream.send_message(wire.Report(details=self._details if verbose else {}))
+
+    async def ListPodSandbox(self, stream):  # noqa: N802
+        await stream.recv_message()
+        await stream.send_message(wire.SandboxList())
 
 
 def runtime(root, socket, name, version, config=None):

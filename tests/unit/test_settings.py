@@ -11,6 +11,7 @@ import yaml
 
 from agent.errors import UsageError
 from agent.registry import plugin_options
+from agent.services.config.reload import Configuration
 from agent.settings.document import ConfigText
 from agent.settings.flags import add_flags
 from agent.settings.keys import dotted, leaves, variable
@@ -44,7 +45,7 @@ def load(monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.chdir(tmp_path)
             patch.setattr(os, "environ", clean_environment() | (env or {}))
-            return Loader(parser.parse_args(flags).flags, plugins or plugin_options()).load()
+            return Configuration(Loader(parser.parse_args(flags).flags, plugins or plugin_options())).loaded
 
     return run
 
@@ -164,7 +165,7 @@ def test_no_value_of_any_setting_fails_but_with_a_message_that_names_it(load, ke
         (
             "DEVICE_LIST_STRATEGY",
             "auto,envvar",
-            "the strategies auto and plain cannot be combined with others.",
+            "'auto,envvar' combines auto or plain with another strategy. Give either of those alone.",
         ),
         ("GPU_AGENT_HTTP__PORT", "65536", "'65536' should be less than or equal to 65535."),
         ("GPU_AGENT_DRIVER__TIMEOUT", "20s", "'20s' should be a number."),

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anyio
 
+from agent.host.kubelet import registration_socket
 from agent.host.writer import HostWriter
 from agent.kubelet.device_plugin import DevicePluginService, register
 from agent.kubelet.sockets import CallError, Listening, serve, socket_identity
@@ -22,7 +23,6 @@ from agent.plugins.device_plugin.resource import Resource
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 from agent.state.bus import Subscription
 
-_USUAL_SOCKET = HostPath("/var/lib/kubelet/device-plugins/kubelet.sock")
 _FIRST_LIST_SECONDS = 10
 # A stream that ends sooner than this was no success, and does not reset the back-off.
 _STEADY_SECONDS = 5
@@ -34,11 +34,7 @@ class SocketsChanged:
 
 
 def kubelet_socket(context: Context[DevicePluginSettings]) -> HostPath:
-    """Most kubelets keep it in the usual place whatever their --root-dir, so both are tried."""
-    settings = context.state.settings.current.kubelet
-    places = (under(settings.dir, "device-plugins/kubelet.sock"), _USUAL_SOCKET)
-    found = [place for place in places if context.host.resolve(place)]
-    return settings.socket or (found or places)[0]
+    return registration_socket(context.host, context.state.settings.current.kubelet)
 
 
 def kubelet_directory(context: Context[DevicePluginSettings]) -> Path | None:

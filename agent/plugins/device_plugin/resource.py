@@ -4,7 +4,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from agent.kubelet.device_plugin import Listed, RefusedError
+from agent.model import mps
 from agent.model.injection import TOOLKIT_STRATEGIES, Grant, Mount
+from agent.model.roles import Sharing
 from agent.plugin import Context, Offers
 from agent.plugins.device_plugin.groups import Affinities, best_group
 from agent.plugins.device_plugin.settings import DevicePluginSettings
@@ -64,14 +66,32 @@ class Resource:
             )
         if not ids:
             raise RefusedError(f"the request for {self.name} names no device.")
-        uuids = list(dict.fromkeys(by_id[id_].uuid for id_ in ids))
+        offers = [by_id[id_] for id_ in dict.fromkeys(ids)]
+        uuids = list(dict.fromkeys(offer.uuid for offer in offers))
+        self._check_sharing(offers, uuids)
         delivery = self._context.state.delivery.current
         settings = self._context.state.settings.current.injection
         grant = make_grant(delivery, settings, uuids)
         if has_graphics(settings) and not delivery.strategies & TOOLKIT_STRATEGIES:
             grant.mounts += self._egl_profile([delivery.plan.devices[uuid].minor for uuid in uuids])
+        if offers[0].sharing is Sharing.MPS:
+            memory = next(gpu.memory_bytes for gpu in self._context.inventory.gpus if gpu.uuid == uuids[0])
+            mps.add_client(grant, uuids[0], mps.share(len(offers), offers[0].replicas, memory))
+        self._context.ledger.note(self.name, frozenset(ids))
         self._context.log.info("Allocated", resource=self.name, devices=",".join(ids))
         return grant
+
+    def _check_sharing(self, offers: list[Offer], uuids: list[str]) -> None:
+        if len(offers) > 1 and any(offer.one_each for offer in offers):
+            raise RefusedError(
+                f"a container may have only 1 {self.name}, and this one asks for {len(offers)}: "
+                "these GPUs are shared, and failRequestsGreaterThanOne is on."
+            )
+        if len(uuids) > 1 and any(offer.sharing is Sharing.MPS for offer in offers):
+            raise RefusedError(
+                f"no single GPU has {len(offers)} free replicas of {self.name}, "
+                "and a container can be an MPS client of only one."
+            )
 
     async def _lists(self, changes: Subscription) -> AsyncIterator[Sequence[Listed]]:
         sent = None

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from agent.model.roles import Sharing
 from agent.state.offers import Offer
 
 
@@ -29,6 +30,14 @@ def pick_shares(
 
     def rank(uuid: str) -> tuple[int, int, int]:
         return direction * load[uuid], picks[uuid], direction * gpu_load[offers[uuid].gpu_uuid]
+
+    # An MPS client has one daemon, so all of its replicas must lie on one GPU.
+    if size > 1 and any(offer.sharing is Sharing.MPS for offer in offers.values()):
+        begun = {by_id[id_].uuid for id_ in required}
+        roomy = [uuid for uuid, ids in free.items() if len(ids) >= size - len(picked) and begun <= {uuid}]
+        if roomy:
+            return picked + free[min(roomy, key=rank)][: size - len(picked)]
+        free = {uuid: ids for uuid, ids in free.items() if offers[uuid].sharing is not Sharing.MPS}
 
     while len(picked) < size and free:
         uuid = min(free, key=rank)

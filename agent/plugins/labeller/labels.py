@@ -1,14 +1,16 @@
 """Snapshot and settings in, labels out. Keys and values are those of NVIDIA's feature discovery."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from agent.model.devices import Gpu, MigDevice
 from agent.model.inventory import Snapshot
 from agent.model.node import PREFIX, label_value
+from agent.model.roles import Role, Sharing
 from agent.plugins.labeller.machine import Machine
 from agent.settings.core import Settings
 from agent.state.offers import single_strategy_flaw
+from agent.state.roles import assign_roles
 
 PRESENT = "nvidia.com/gpu.present"
 TIMESTAMP = "nvidia.com/gfd.timestamp"
@@ -41,16 +43,20 @@ def presence(snapshot: Snapshot) -> dict[str, str]:
     return {PRESENT: "true"} if snapshot.cards or snapshot.gpus else {}
 
 
-def describe(snapshot: Snapshot, machine: Machine, settings: Settings) -> dict[str, str]:
+def describe(
+    snapshot: Snapshot, machine: Machine, settings: Settings, in_force: Mapping[str, Role] | None = None
+) -> dict[str, str]:
     """Empty without a working driver. The timestamp is not among them."""
     gpus = snapshot.gpus
     if snapshot.driver is None or not gpus:
         return {}
+    roles = assign_roles(gpus, settings).roles | dict(in_force or {})
     labels = {
+        "mps.capable": settings.sharing.mps is not None,
         **_versions(snapshot.driver.version, snapshot.cuda_version),
         **_node_wide(snapshot, machine),
-        **_whole_gpus(gpus),
-        **_mig(gpus, settings),
+        **_whole_gpus(gpus, roles),
+        **_mig(gpus, settings, roles),
     }
     named = {f"nvidia.com/{key}": value for key, value in labels.items()} | _model_counts(gpus)
     return {key: _text(value) for key, value in named.items() if value is not None}
@@ -83,7 +89,6 @@ def _node_wide(snapshot: Snapshot, machine: Machine) -> Labels:
         "gpu.mode": modes.pop() if len(modes) == 1 else "unknown",
         "gpu.clique": cliques.pop() if len(cliques) == 1 else None,
         "mig.capable": any(gpu.mig_enabled is not None for gpu in snapshot.gpus),
-        "mps.capable": False,
         "vgpu.present": machine.is_vgpu_guest,
         "vgpu.host-driver-version": machine.vgpu_host and machine.vgpu_host.version,
         "vgpu.host-driver-branch": machine.vgpu_host and machine.vgpu_host.branch,
@@ -96,22 +101,33 @@ def _described(gpus: Sequence[Gpu]) -> Gpu:
     return min(gpus, key=lambda gpu: (bool(gpu.mig_enabled), -counts[gpu.name], gpu.name, gpu.uuid))
 
 
-def _whole_gpus(gpus: Sequence[Gpu]) -> Labels:
+def _shared_as(name: str, suffix: str, roles: Iterable[Role]) -> Labels:
+    """Where devices of one kind are shared in different ways, the most common way is described."""
+    counts = Counter(roles)
+    role = max(counts, key=lambda role: (counts[role], role.replicas, str(role)), default=Role())
+    # A name of its own already tells a shared resource from a whole one.
+    marked = role.sharing is not Sharing.NONE and not role.renamed
+    product = label_value(name, suffix + "-SHARED" * marked)
+    return {"product": product, "replicas": role.replicas, "sharing-strategy": role.sharing}
+
+
+def _whole_gpus(gpus: Sequence[Gpu], roles: Mapping[str, Role]) -> Labels:
     gpu = _described(gpus)
+    alike = [roles[other.uuid] for other in gpus if other.name == gpu.name and other.uuid in roles]
     labels: Labels = {
-        "gpu.product": gpu.name,
+        **_under("gpu", _shared_as(gpu.name, "", alike)),
         "gpu.count": sum(other.name == gpu.name for other in gpus),
         "gpu.memory": gpu.memory_bytes and gpu.memory_bytes >> 20,
-        "gpu.replicas": 0 if gpu.mig_enabled else 1,
-        "gpu.sharing-strategy": "none",
     }
+    if gpu.mig_enabled:
+        labels["gpu.replicas"] = 0
     if (capability := gpu.compute_capability) and capability[0] > 0:
         labels["gpu.compute.major"], labels["gpu.compute.minor"] = capability
         labels["gpu.family"] = _FAMILIES[max(first for first in _FAMILIES if first <= capability)]
     return labels
 
 
-def _mig(gpus: tuple[Gpu, ...], settings: Settings) -> Labels:
+def _mig(gpus: tuple[Gpu, ...], settings: Settings, roles: Mapping[str, Role]) -> Labels:
     if settings.mig_strategy == "none":
         return {}
     labels: Labels = {"mig.strategy": settings.mig_strategy}
@@ -121,7 +137,7 @@ def _mig(gpus: tuple[Gpu, ...], settings: Settings) -> Labels:
         return labels | _under("gpu", invalid | {"sharing-strategy": ""})
     for profile, instances in _by_profile(gpus):
         prefix = "gpu" if settings.mig_strategy == "single" else f"mig-{profile}"
-        labels |= _under(prefix, _instances(profile, instances))
+        labels |= _under(prefix, _instances(profile, instances, roles))
     return labels
 
 
@@ -131,13 +147,11 @@ def _by_profile(gpus: Sequence[Gpu]) -> Iterator[tuple[str, list[tuple[Gpu, MigD
         yield profile.replace("+", "."), [pair for pair in instances if pair[1].profile == profile]
 
 
-def _instances(profile: str, instances: list[tuple[Gpu, MigDevice]]) -> Labels:
+def _instances(profile: str, instances: list[tuple[Gpu, MigDevice]], roles: Mapping[str, Role]) -> Labels:
     gpu, device = min(instances, key=lambda pair: pair[0].name)
     return {
-        "product": label_value(gpu.name, f"-MIG-{profile}"),
+        **_shared_as(gpu.name, f"-MIG-{profile}", (roles[each.uuid] for _, each in instances)),
         "count": len(instances),
-        "replicas": 1,
-        "sharing-strategy": "none",
         "memory": device.memory_mib,
         "multiprocessors": device.multiprocessors,
         "slices.gi": device.gpu_slices,

@@ -39,7 +39,9 @@ async def _follow(context: Context[LabellerSettings], features: Cell[Features | 
             if (key := (settings.machine_type_file, snapshot.cards)) != machine_key:
                 machine, machine_key = await off_loop(read_machine, context.host, *key), key
 
-            labels = describe(snapshot, machine, context.state.settings.current)
+            labels = describe(
+                snapshot, machine, context.state.settings.current, context.state.roles.current.by_uuid
+            )
             if labels != described:
                 described, stamp = labels, str(int(time()))
             # The time of the last change, not of our start: a restart that changes nothing writes nothing.

@@ -16,7 +16,7 @@ from agent.model.driver import Driver
 from agent.model.findings import Finding
 from agent.model.paths import HostPath, under
 from agent.services.driver.files import SOCKETS
-from agent.services.driver.nodes import expected_numbers, is_outdated, present_nodes
+from agent.services.driver.nodes import Numbers, expected_numbers, is_outdated, present_nodes
 
 log = Log("driver")
 
@@ -71,12 +71,7 @@ def prepare_pod(
     if not _in_a_container_on(host):
         return
     numbers = {path: node.numbers for path, node in present_nodes(host, dev_root).items() if node.numbers}
-    for name, pair in {**numbers, **expected_numbers(host, kernel, gpus)}.items():
-        path = Path(name)
-        if name.startswith("/dev/nvidia") and _numbers_of(path) != pair:
-            with suppress(OSError):  # NVML will then fail, and say why
-                path.parent.mkdir(exist_ok=True)
-                make_device_node(path, pair)
+    provide_nodes(host, {**numbers, **expected_numbers(host, kernel, gpus)})
     for file in driver.files:
         if file.target.removeprefix("/run/") in SOCKETS:
             path, destination = Path(file.target), host.local(file.path)
@@ -85,6 +80,16 @@ def prepare_pod(
                 if path.is_symlink() and path.readlink() != destination:
                     path.unlink()
                 path.symlink_to(destination)
+
+
+def provide_nodes(host: Host, numbers: Numbers) -> None:
+    """In the /dev of the container that this runs in."""
+    for name, pair in numbers.items() if _in_a_container_on(host) else ():
+        path = Path(name)
+        if name.startswith("/dev/nvidia") and _numbers_of(path) != pair:
+            with suppress(OSError):  # whatever needs it will then fail, and say why
+                path.parent.mkdir(exist_ok=True)
+                make_device_node(path, pair)
 
 
 def _in_a_container_on(host: Host) -> bool:

@@ -12,6 +12,7 @@ from agent.model.coordination import Coordination
 from agent.model.driver import Flaw
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState, Snapshot
+from agent.nvml.access import Nvml
 from agent.services.driver.farewell import Farewell
 from agent.services.driver.survey import Surveyor
 from agent.settings.core import DriverSettings
@@ -20,6 +21,7 @@ from agent.state.shared import State
 _POLL_SECONDS = 0.5
 _WAITING_POLL_SECONDS = 0.2
 _RESCAN_SECONDS = 5
+_RELEASE_SECONDS = 3
 
 log = Log("driver")
 
@@ -28,6 +30,7 @@ class DriverWatcher:
     def __init__(self, state: State, host: Host) -> None:
         self._state = state
         self._surveyor = Surveyor(host)
+        self.nvml = Nvml(lambda: self._surveyor.session)
         self._farewell = Farewell(host)
         self._recovered = False
 
@@ -59,18 +62,22 @@ class DriverWatcher:
             kept = self._state.inventory.current
             self._publish(Snapshot(state, cards=kept.cards, gpus=kept.gpus, findings=(finding,)))
 
+        began = anyio.current_time()
         while cause := self._release_cause():
-            if await self._surveyor.close(_POLL_SECONDS):
-                say(
-                    DriverState.RELEASED,
-                    problems.DRIVER_RELEASED.found(f"The agent has let go of the driver: {cause}."),
-                )
+            await self._surveyor.close(_POLL_SECONDS)
+            holders = [f"NVML worker {worker.process.pid}" for worker in self._surveyor.workers.alive()]
+            holders += ["an MPS daemon"] if self._state.mps.current.daemons else []
+            if not holders:
+                message = f"The agent has let go of the driver: {cause}."
+                say(DriverState.RELEASED, problems.DRIVER_RELEASED.found(message))
                 await self._until_asked(to_release=False)
+            elif anyio.current_time() - began < _RELEASE_SECONDS:
+                say(DriverState.RELEASING, problems.DRIVER_RELEASING.found())
+                await anyio.sleep(0.05)
             else:
-                pids = ", ".join(str(worker.process.pid) for worker in self._surveyor.workers.alive())
-                say(
-                    DriverState.RELEASING, problems.DRIVER_STILL_HELD.found(evidence=[f"process IDs: {pids}"])
-                )
+                message = f"The driver is to be released, but {' and '.join(holders)} still holds it."
+                say(DriverState.RELEASING, problems.DRIVER_STILL_HELD.found(message))
+                await anyio.sleep(_POLL_SECONDS)
 
     async def _follow(self) -> None:
         # NVML can begin to work with no file to show for it, so a failure is also retried on a timer.

@@ -81,7 +81,7 @@ def _deliver(
     if with_cdi or others:
         with _writing(directory, findings, needed=with_cdi):
             _write_spec(host, cdi.render_spec(plan), directory, others)
-    return Delivery(plan, strategies, linked_mounts), list(dict.fromkeys(findings))
+    return Delivery(plan, strategies, linked_mounts, driver.nvml), list(dict.fromkeys(findings))
 
 
 @contextmanager

@@ -22,7 +22,9 @@ _FOREIGN = {"KUBECONFIG", *(name for alias in ALIASES for name in alias.variable
 def clean_environment() -> dict[str, str]:
     """This shell's variables, less those that would aim the agent at a real node or cluster."""
     ours = ("GPU_AGENT_", "KUBERNETES_")
-    return {name: text for name, text in os.environ.items() if not name.startswith(ours) and name not in _FOREIGN}
+    return {
+        name: text for name, text in os.environ.items() if not name.startswith(ours) and name not in _FOREIGN
+    }
 
 
 class AgentProcess:

@@ -1,6 +1,7 @@
 """What the demo shows. Every figure in it is read from the running agent or from a stand-in."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 
 from agent.cli.status import show_status
@@ -24,6 +25,7 @@ class Stage:
     api: StandInApiServer
     agent: AgentProcess
     terminal: Terminal
+    config: Path
 
 
 async def no_driver_yet(stage: Stage) -> None:
@@ -83,6 +85,24 @@ async def kubelet_restarts(stage: Stage) -> None:
     stage.terminal.line(f"The agent registered again, with {len(healthy)} GPUs.")
 
 
+async def gpu_is_shared(stage: Stage) -> None:
+    """An edit of the config shares two GPUs. The pod holds one of them, so that one waits."""
+    held = next(gpu for gpu in stage.node.gpus if gpu.uuid in stage.kubelet.admitted[0].ids)
+    free = next(gpu for gpu in stage.node.gpus if gpu.uuid not in stage.kubelet.admitted[0].ids)
+    rule = f"{{name: gpu, rename: gpu.shared, replicas: 10, devices: [{held.index}, {free.index}]}}"
+    stage.config.write_text(f"sharing: {{timeSlicing: {{resources: [{rule}]}}}}\n")
+    stage.terminal.line(rule)
+    await stage.kubelet.offered(10, "nvidia.com/gpu.shared")
+    report = await stage.agent.status(
+        lambda report: any("held by" in f["message"] for f in report["findings"])
+    )
+    offered = ", ".join(f"{resource['available']} {name}" for name, resource in report["resources"].items())
+    stage.terminal.facts([("On offer", offered), ("Waiting", report["findings"][0]["message"])])
+    stage.config.write_text("")
+    await stage.kubelet.offered(GPUS)
+    stage.terminal.line(f"With the edit undone, all {GPUS} are whole again.")
+
+
 async def driver_is_upgraded(stage: Stage) -> None:
     """One label makes the agent let go of the driver, so that it can be upgraded."""
     api, node = stage.api, stage.node
@@ -104,6 +124,7 @@ SCENES = (
     driver_arrives,
     node_is_labelled,
     pod_gets_gpus,
+    gpu_is_shared,
     kubelet_restarts,
     driver_is_upgraded,
 )

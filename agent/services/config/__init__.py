@@ -1,0 +1,1 @@
+"""Choosing the config file in force, and changing it while the agent runs."""

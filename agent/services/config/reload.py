@@ -1,0 +1,174 @@
+"""Follows the config as its file and the Node's label change. The last good one serves meanwhile."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import PurePath
+
+import anyio
+
+from agent import log as logging
+from agent.errors import UsageError
+from agent.host.store import Report, Store
+from agent.host.tree import Host
+from agent.model import problems
+from agent.model.findings import Finding
+from agent.model.inventory import Snapshot
+from agent.model.node import PREFIX, Event, NodeView, Wish
+from agent.model.text import printable
+from agent.services.config.choice import EMPTY, read_wanted, source_of
+from agent.settings.core import Settings
+from agent.settings.document import ConfigText
+from agent.settings.load import Loaded, Loader
+from agent.state.roles import assign_roles
+from agent.state.shared import State
+
+IN_FORCE, REFUSED = f"{PREFIX}config", f"{PREFIX}config-refused"
+_POLL_SECONDS = 0.4
+# An editor empties a file before it writes it, and an empty config is valid.
+_SETTLE_SECONDS = 0.15
+_FIXED_AT_START = ("host_root", "node_name", "namespace", "kubeconfig", "http", "configs")
+
+log = logging.Log("config")
+
+
+@dataclass(frozen=True, slots=True)
+class LastGood:
+    source: str
+    label: str | None
+    config: ConfigText
+
+
+class Configuration:
+    def __init__(self, loader: Loader) -> None:
+        """Raises UsageError if a flag or a variable is bad, or the one named file has never been good."""
+        self._loader = loader
+        self._base = loader.load_with(None).settings
+        self._source = source_of(self._base)
+        stored = self._store(None).load() if self._source else None
+        self._last_good = stored if stored and stored.source == self._source else None
+        self._started = self._accepted = False
+        self._in_force = EMPTY
+        try:
+            self._in_force = read_wanted(self._base, self._last_good.label if self._last_good else None)
+            self.loaded = loader.load_with(self._in_force)
+        except UsageError:
+            if self._last_good is None and self._base.configs.dir is None:
+                raise
+            self._in_force, self.loaded = self._fallback() or (EMPTY, loader.load_with(None))
+
+    async def run(self, state: State, applied: anyio.Event) -> None:
+        """`applied` is set once this node's own config is in force."""
+        store = self._store(state.findings.report)
+        store.load()
+        seen: object = None
+        with state.bus.subscribe(NodeView, Snapshot) as changes:
+            while True:
+                await changes.wait(_POLL_SECONDS if self._source else None)
+                label, gpus, cards = (
+                    self._label(state),
+                    state.inventory.current.gpus,
+                    state.inventory.current.cards,
+                )
+                wanted = self._read(label)
+                if (wanted, label, gpus, cards) != seen:
+                    if self._started and wanted != self._in_force:
+                        await anyio.sleep(_SETTLE_SECONDS)
+                        if self._read(label) != wanted:
+                            changes.wake()
+                            continue
+                    seen = (wanted, label, gpus, cards)
+                    self._consider(state, wanted, label)
+                if self._last_good:
+                    store.save(self._last_good)
+                self._started = True
+                applied.set()
+
+    def _consider(self, state: State, wanted: ConfigText | str, label: str | None) -> None:
+        gpus = state.inventory.current.gpus
+        refusal = wanted if isinstance(wanted, str) else None
+        if isinstance(wanted, ConfigText):
+            try:
+                loaded = self.loaded if wanted == self._in_force else self._loader.load_with(wanted)
+            except UsageError as error:
+                refusal = str(error)
+            else:
+                flaws = assign_roles(gpus, loaded.settings).flaws
+                if flaws and self._last_good and self._last_good.config != wanted:
+                    refusal = f"{wanted.name}: {flaws[0].message} {flaws[0].fix}"
+                else:
+                    # Until the hardware has been seen, it is not known to be good.
+                    if self._source and gpus and not flaws:
+                        self._last_good = LastGood(self._source, label, wanted)
+                    self._accepted = True
+                    self._apply(state, wanted, loaded, [])
+                    return
+
+        # What was only guessed at start-up, before the label was known, has never served.
+        serving = (self._in_force, self.loaded) if self._accepted else None
+        if kept := self._fallback() or serving:
+            message = f"A config was refused, and {_title(kept[0])} stays in force. {refusal}"
+            self._apply(state, *kept, [problems.CONFIG_REFUSED.found(message)])
+        else:
+            self._apply(state, EMPTY, self._loader.load_with(None), [problems.NO_GOOD_CONFIG.found(refusal)])
+
+    def _apply(self, state: State, config: ConfigText, loaded: Loaded, findings: list[Finding]) -> None:
+        if self._source and (config != self._in_force or not self._started):
+            log.info("A config is in force", config=_title(config))
+            if self._started:
+                state.events.post(Event("ConfigApplied", f"The config {_title(config)} is in force."))
+        self._in_force, self.loaded = config, loaded
+        settings, deferred = self._without_deferred(state.settings.current, loaded.settings)
+        if settings.log != state.settings.current.log:
+            logging.configure(settings.log.level, settings.log.format)
+
+        annotations = (
+            {IN_FORCE: _title(config)} if self._source and not any(f.withholds for f in findings) else {}
+        )
+        annotations |= {REFUSED: printable(findings[0].message)[:2000]} if findings else {}
+        has_gpus = bool(state.inventory.current.cards or state.inventory.current.gpus)
+        if has_gpus or not self._source:
+            state.wishes.wish("config", Wish(annotations=annotations))
+        warnings = (
+            *loaded.warnings,
+            *(f"{name} takes effect when the agent next starts." for name in deferred),
+        )
+        state.findings.report("config", [*findings, *map(problems.SETTING_IGNORED.found, warnings)])
+        state.settings.set(settings)
+
+    def _without_deferred(self, running: Settings, new: Settings) -> tuple[Settings, list[str]]:
+        kept = {
+            name: getattr(running, name)
+            for name in _FIXED_AT_START
+            if getattr(running, name) != getattr(new, name)
+        }
+        for name in self._loader.plugin_names if self._started else ():
+            if getattr(running, name).enabled != getattr(new, name).enabled:
+                kept[name] = getattr(running, name)
+        return new.model_copy(update=kept), [f"A change of {name}" for name in kept]
+
+    def _fallback(self) -> tuple[ConfigText, Loaded] | None:
+        with suppress(UsageError):  # a variable may have changed since
+            if self._last_good:
+                return self._last_good.config, self._loader.load_with(self._last_good.config)
+        return None
+
+    def _label(self, state: State) -> str | None:
+        if node := state.node.current:
+            return node.labels.get(self._base.configs.label)
+        return self._last_good.label if self._last_good else None
+
+    def _read(self, label: str | None) -> ConfigText | str:
+        try:
+            return read_wanted(self._base, label)
+        except UsageError as error:
+            return str(error)
+
+    def _store(self, report: Report | None) -> Store[LastGood]:
+        return Store(Host(self._base.host), "config.json", LastGood, report)
+
+
+def _title(config: ConfigText) -> str:
+    """Its name, and enough of a digest to tell edits apart."""
+    digest = sha256(config.text.encode()).hexdigest()[:8]
+    return config.name if config == EMPTY else f"{PurePath(config.name).name}@{digest}"

@@ -1,0 +1,1 @@
+"""Who holds which device, and changing a device's role only when nobody does."""

@@ -1,0 +1,139 @@
+"""Changes a device's name or sharing mode without ever giving it to two owners.
+
+The device is withheld; the Node shows that; its holders are checked again; only then does it switch.
+"""
+
+from collections.abc import Iterator
+
+import anyio
+
+from agent.host.store import Store
+from agent.host.tree import Host
+from agent.log import Log
+from agent.model import problems
+from agent.model.devices import Gpu, MigDevice
+from agent.model.findings import Finding
+from agent.model.holders import Holders
+from agent.model.inventory import Snapshot
+from agent.model.node import NodeView
+from agent.model.roles import REPLICA_SEPARATOR, Role, Roles, Sharing, device_of
+from agent.services.ledger.ledger import Ledger
+from agent.settings.core import Settings
+from agent.state.offers import all_devices, device_name
+from agent.state.roles import assign_roles
+from agent.state.shared import State
+
+# For an Allocate call that was under way as the device was withheld.
+_SETTLE_SECONDS = 0.1
+# The Node is waited for to spare pods a failed admission. Safety does not rest on it.
+_NODE_SECONDS = 30
+_RECHECK_SECONDS = 2
+
+log = Log("handover")
+
+
+class Handover:
+    def __init__(self, state: State, host: Host, ledger: Ledger) -> None:
+        self._state = state
+        self._ledger = ledger
+        self._store = Store(host, "roles.json", dict[str, Role], state.findings.report)
+        self._roles: dict[str, Role] = {}
+        self._withheld_since: dict[str, float] = {}
+        self._on_offer: set[str] = set()
+
+    async def run(self) -> None:
+        self._roles = dict(self._store.load() or {})
+        with self._state.bus.subscribe(Snapshot, Settings, Holders, NodeView) as changes:
+            while True:
+                young = any(anyio.current_time() - since < 1 for since in self._withheld_since.values())
+                await changes.wait(
+                    (_SETTLE_SECONDS if young else _RECHECK_SECONDS) if self._withheld_since else None
+                )
+                if self._state.inventory.current.driver:
+                    await self._step()
+
+    async def _step(self) -> None:
+        state = self._state
+        gpus, settings, began = state.inventory.current.gpus, state.settings.current, anyio.current_time()
+        wanted, flaws = assign_roles(gpus, settings)
+        devices = {device.uuid: (gpu, device) for gpu, device in all_devices(gpus)}
+        roles = {uuid: role for uuid, role in self._roles.items() if uuid in devices}
+        for uuid, role in wanted.items():
+            if uuid in roles and role.continues(roles[uuid]):
+                roles[uuid] = role
+        changing = [uuid for uuid in roles if roles[uuid] != wanted.get(uuid)]
+
+        # One that has not been on offer since the agent started can switch before it is first listed.
+        due = [
+            uuid
+            for uuid in changing
+            if uuid not in self._on_offer or self._is_shown(uuid, roles[uuid], began)
+        ]
+        holders = state.holders.current
+        if due or wanted.keys() - state.roles.current.by_uuid.keys():
+            holders = await self._ledger.refresh(processes=bool(due))
+            if state.settings.current is not settings:
+                return
+
+        findings = list(flaws)
+        for uuid in changing:
+            gpu, device = devices[uuid]
+            holding = holders.of(gpu.uuid, _overlapping(gpu, device))
+            if uuid in due and not holding:
+                log.info("A device changes over", device=uuid, was=roles.pop(uuid), now=wanted.get(uuid))
+            else:
+                findings.append(_waiting(gpu, device, f"from {roles[uuid]}", wanted.get(uuid), holding))
+        for uuid, role in wanted.items():
+            gpu, device = devices[uuid]
+            if not (_overlapping(gpu, device) - {uuid}) & roles.keys():
+                roles.setdefault(uuid, role)
+            # With no record of the old role, as after another plugin, the IDs that pods hold still tell.
+            if roles.get(uuid) == role and (strangers := list(_held_otherwise(holders, gpu, device, role))):
+                findings.append(_waiting(gpu, device, "from what it was", role, strangers))
+
+        waiting = {finding.device for finding in findings if finding.code == problems.HANDOVER.code}
+        self._withheld_since = {
+            uuid: self._withheld_since.get(uuid, anyio.current_time()) for uuid in waiting if uuid
+        }
+        self._on_offer = (self._on_offer | (roles.keys() - waiting)) & roles.keys()
+        self._roles = roles
+        self._store.save(roles)
+        state.roles.set(Roles(roles, tuple(findings)))
+
+    def _is_shown(self, uuid: str, role: Role, now: float) -> bool:
+        waited = now - self._withheld_since.get(uuid, now)
+        node = self._state.node.current
+        allocatable = node.allocatable.get(role.resource, "0") if node else "0"
+        shown = allocatable.isdecimal() and int(allocatable) <= self._state.offers.current.available(
+            role.resource
+        )
+        return waited >= _SETTLE_SECONDS and (shown or waited > _NODE_SECONDS)
+
+
+def _overlapping(gpu: Gpu, device: Gpu | MigDevice) -> set[str]:
+    """The devices that share silicon with this one, itself included."""
+    return {gpu.uuid, *(part.uuid for part in (gpu.mig_devices if device is gpu else (device,)))}
+
+
+def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> Iterator[str]:
+    near, shared = _overlapping(gpu, device), role.sharing is not Sharing.NONE
+    for hold in holders.holds:
+        forms = {
+            (hold.resource, device_of(id_), REPLICA_SEPARATOR in id_)
+            for id_ in hold.ids
+            if device_of(id_) in near
+        }
+        if forms - {(role.resource, device.uuid, shared)}:
+            yield str(hold)
+
+
+def _waiting(
+    gpu: Gpu, device: Gpu | MigDevice, before: str, after: Role | None, holding: list[str]
+) -> Finding:
+    change = (
+        f"{device_name(gpu, device)} changes {before} to {after or 'another MIG strategy'} once it is free."
+    )
+    holding = list(dict.fromkeys(holding))
+    more = f" and {len(holding) - 3} more" if len(holding) > 3 else ""
+    held = f" It is held by {', '.join(holding[:3])}{more}." if holding else ""
+    return problems.HANDOVER.found(change + held, device=device.uuid)

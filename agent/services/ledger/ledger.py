@@ -1,0 +1,170 @@
+"""No single source knows who holds a GPU, so the ledger takes the union of them all."""
+
+import posixpath
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from agent.host.blocking import off_loop
+from agent.host.kubelet import kubelet_path, registration_socket
+from agent.host.notify import watch_directory
+from agent.host.tree import Host
+from agent.kubelet import checkpoint
+from agent.kubelet.cri import Sandbox, list_sandboxes
+from agent.kubelet.pod_resources import list_holds
+from agent.kubelet.sockets import CallError
+from agent.model.holders import Hold, Holders, Process
+from agent.model.inventory import Snapshot
+from agent.model.paths import HostPath, under
+from agent.nvml.access import Nvml
+from agent.nvml.process import NvmlError
+from agent.state.shared import State
+
+# By then the kubelet has written an allocation down, and made its pod's directory.
+_RECENT_SECONDS = 10
+_REFRESH_SECONDS = 10
+_SETTLE_SECONDS = 0.2
+_MPS_SERVER = "nvidia-cuda-mps"
+
+
+class _Outdated:
+    """The kubelet has written its checkpoint."""
+
+
+class Ledger:
+    def __init__(self, state: State, host: Host, nvml: Nvml) -> None:
+        self._state = state
+        self._host = host
+        self._nvml = nvml
+        self._turn = anyio.Lock()
+        self._recent: dict[Hold, float] = {}
+        # A force-deleted pod leaves the checkpoint while its processes still run.
+        self._remembered: set[Hold] = set()
+
+    def note(self, resource: str, ids: frozenset[str]) -> None:
+        """An Allocate call is being answered."""
+        now = anyio.current_time()
+        while self._recent and now - next(iter(self._recent.values())) > _RECENT_SECONDS:
+            del self._recent[next(iter(self._recent))]
+        self._recent.pop(hold := Hold(resource, ids), None)
+        self._recent[hold] = now
+
+    async def run(self) -> None:
+        wake = partial(self._state.bus.publish, _Outdated())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(partial(watch_directory, self._directory, wake, suffix=checkpoint.FILE_NAME))
+            with self._state.bus.subscribe(_Outdated, Snapshot) as changes:
+                seen, due = None, 0.0
+                async for _ in changes:
+                    entry = self._host.entry(self._checkpoint())
+                    if self._state.inventory.current.gpus and (entry != seen or anyio.current_time() > due):
+                        seen, due = entry, anyio.current_time() + _REFRESH_SECONDS - 1
+                        await self.refresh()
+                        await anyio.sleep(_SETTLE_SECONDS)
+
+    async def refresh(self, *, processes: bool = True) -> Holders:
+        """Ask every source now. Without `processes` NVML is left out, and its last answer stands."""
+        running, unasked = await self._processes() if processes else (None, [])
+        async with self._turn:
+            blind: list[tuple[str | None, str]] = []
+            listed = await self._pod_resources(blind)
+            recorded = await self._checkpointed(blind)
+            sandboxes = await self._sandboxes() if recorded or self._remembered else {}
+            live = self._remembered = {
+                hold
+                for hold in {*recorded, *self._remembered}
+                if self._is_live(hold, hold in recorded, sandboxes)
+            }
+            holds = _merged(listed, [_named(hold, sandboxes) for hold in live])
+            for hold in holds:
+                self._recent.pop(Hold(hold.resource, hold.ids), None)
+            since = anyio.current_time() - _RECENT_SECONDS
+            holds += [hold for hold, when in self._recent.items() if when > since]
+
+            before = self._state.holders.current
+            if running is None:
+                running, unasked = list(before.processes), [entry for entry in before.blind_to if entry[0]]
+            ours = sorted((hold for hold in holds if hold.resource.startswith("nvidia.com/")), key=repr)
+            self._state.holders.set(holders := Holders(tuple(ours), tuple(running), (*blind, *unasked)))
+            return holders
+
+    async def _pod_resources(self, blind: list[tuple[str | None, str]]) -> list[Hold]:
+        path = kubelet_path(self._host, self._state.settings.current.kubelet, "pod-resources/kubelet.sock")
+        try:
+            socket = self._host.resolve(path)
+            return await list_holds(self._host.local(socket)) if socket else []
+        except CallError as error:
+            blind.append((None, f"{path} does not answer: {error}"))
+            return []
+
+    async def _checkpointed(self, blind: list[tuple[str | None, str]]) -> set[Hold]:
+        path = self._checkpoint()
+        try:
+            if not self._host.resolve(path):  # nothing has ever been offered to this kubelet
+                return set()
+            return set(await off_loop(lambda: checkpoint.parse_checkpoint(self._host.read(path) or b"")))
+        except ValueError as error:
+            blind.append((None, f"{path} cannot be read: {error}"))
+            return set()
+
+    async def _sandboxes(self) -> dict[str, Sandbox]:
+        runtime = self._state.runtime.current
+        with suppress(CallError):
+            if runtime and runtime.version and runtime.source:
+                return await list_sandboxes(self._host.local(HostPath(runtime.source)))
+        return {}
+
+    def _is_live(self, hold: Hold, recorded: bool, sandboxes: dict[str, Sandbox]) -> bool:
+        uid = (hold.pod and hold.pod.uid) or ""
+        if uid in sandboxes:
+            return sandboxes[uid].ready
+        # It has not started yet, or the runtime does not say. Its directory lasts until it is cleaned up.
+        pods = kubelet_path(self._host, self._state.settings.current.kubelet, "pods")
+        return bool(self._host.resolve(under(pods, uid))) if self._host.resolve(pods) else recorded
+
+    async def _processes(self) -> tuple[list[Process], list[tuple[str | None, str]]]:
+        found = []
+        blind: list[tuple[str | None, str]] = []
+        for gpu in self._state.inventory.current.gpus:
+            instances = {(d.gpu_instance, d.compute_instance): d.uuid for d in gpu.mig_devices}
+            try:
+                answers = await self._nvml.ask(gpu, "processes")
+            except NvmlError as error:
+                blind.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
+                continue
+            for answer in answers:
+                name = self._host.text(f"/proc/{answer['pid']}/comm")
+                if not name.startswith(_MPS_SERVER):  # it is there for its clients, who are listed too
+                    device = instances.get(tuple(answer["instance"]), gpu.uuid)
+                    found.append(Process(answer["pid"], name, gpu.uuid, device))
+        return found, blind
+
+    def _checkpoint(self) -> HostPath:
+        socket = registration_socket(self._host, self._state.settings.current.kubelet)
+        return under(posixpath.dirname(socket), checkpoint.FILE_NAME)
+
+    def _directory(self) -> Path | None:
+        resolved = self._host.resolve(posixpath.dirname(self._checkpoint()))
+        return self._host.local(resolved) if resolved else None
+
+
+def _named(hold: Hold, sandboxes: dict[str, Sandbox]) -> Hold:
+    sandbox = sandboxes.get((hold.pod and hold.pod.uid) or "")
+    return replace(hold, pod=sandbox.pod) if sandbox else hold
+
+
+def _merged(listed: list[Hold], recorded: list[Hold]) -> list[Hold]:
+    """One source has pods' names and the other their UIDs. A hold that both know gets both."""
+    by_content = {(hold.resource, hold.ids, hold.container): hold for hold in listed}
+    merged = []
+    for hold in recorded:
+        key = (hold.resource, hold.ids, hold.container)
+        twin = by_content.get(key)
+        if twin and twin.pod and hold.pod and hold.pod.name in ("", twin.pod.name):
+            del by_content[key]
+            hold = replace(hold, pod=replace(twin.pod, uid=hold.pod.uid))
+        merged.append(hold)
+    return [*merged, *by_content.values()]

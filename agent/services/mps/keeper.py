@@ -1,0 +1,68 @@
+"""Runs the daemons that the orders name. It needs no NVML, no API server and no running agent."""
+
+import os
+from contextlib import suppress
+
+import anyio
+
+from agent.host.store import Report
+from agent.host.tree import Host
+from agent.host.writer import HostWriter
+from agent.model.mps import SHM
+from agent.model.paths import under
+from agent.services.driver.prepare import provide_nodes
+from agent.services.mps.daemon import DRIVER_LINKS, Daemon
+from agent.services.mps.orders import KEEPER_LOCK, DaemonStatus, Orders, orders_file, status_file
+
+_POLL_SECONDS = 0.2
+
+
+async def keep_daemons(host: Host, report: Report) -> None:
+    """Waits for as long as another keeper runs. Its daemons end with it."""
+    while (lock := HostWriter(host).try_lock(KEEPER_LOCK)) is None:  # noqa: ASYNC110
+        await anyio.sleep(1)
+    orders, status = orders_file(host), status_file(host, report)
+    daemons: dict[str, Daemon] = {}
+
+    async def run(uuid: str) -> None:
+        await daemons[uuid].run()
+        del daemons[uuid]
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            current, seen = Orders(), None
+            while True:
+                if (entry := host.entry(orders.path)) != seen:
+                    seen, current = entry, orders.load() or current
+                    if current.daemons:
+                        _prepare(host, current)
+                for uuid, daemon in daemons.items():
+                    # One that is stopping finishes that first, and is then started anew.
+                    daemon.limits = daemon.limits and current.daemons.get(uuid)
+                for uuid in current.daemons.keys() - daemons.keys():
+                    daemons[uuid] = Daemon(host, uuid, current.daemons[uuid])
+                    tasks.start_soon(run, uuid)
+                status.save({uuid: d.status if d.limits else DaemonStatus() for uuid, d in daemons.items()})
+                await anyio.sleep(_POLL_SECONDS)
+    finally:
+        for daemon in daemons.values():
+            daemon.end()
+        status.save({})
+        os.close(lock)
+
+
+def keeper_runs(host: Host) -> bool:
+    with suppress(OSError):
+        if (lock := HostWriter(host).try_lock(KEEPER_LOCK)) is None:
+            return True
+        os.close(lock)
+    return False
+
+
+def _prepare(host: Host, orders: Orders) -> None:
+    writer = HostWriter(host)
+    for name, path in orders.files.items():
+        writer.link(under(DRIVER_LINKS, name), path)
+    writer.directory(SHM)
+    writer.place(SHM).chmod(0o1777)  # clients run as any user
+    provide_nodes(host, orders.nodes)

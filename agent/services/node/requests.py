@@ -1,0 +1,21 @@
+"""What operators ask through annotations. It is remembered, so that it holds with the API server down."""
+
+from agent.host.store import Store
+from agent.host.tree import Host
+from agent.model.coordination import REQUEST_ANNOTATIONS, Requests
+from agent.model.node import NodeView
+from agent.state.shared import State
+
+
+async def follow_requests(state: State, host: Host) -> None:
+    store = Store(host, "requests.json", Requests, state.findings.report)
+    state.requests.set(store.load() or Requests())
+    with state.bus.subscribe(NodeView) as changes:
+        async for _ in changes:
+            if node := state.node.current:
+                asked = Requests(
+                    {key: node.annotations[key] for key in REQUEST_ANNOTATIONS if key in node.annotations}
+                )
+                if asked != state.requests.current:
+                    state.requests.set(asked)
+                    store.save(asked)
