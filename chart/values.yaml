@@ -17,6 +17,27 @@ imagePullSecrets: []
 #     injection: {strategies: [cdi-cri]}   # GPU_AGENT_INJECTION__STRATEGIES=cdi-cri
 settings: {}
 
+# Config files (docs/sharing.md), of which the Node label nvidia.com/device-plugin.config picks one.
+config:
+  # Inline, by name, each as text or as YAML:
+  #   map:
+  #     shared: {version: v1, sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}}
+  map: {}
+  # Or the name of a ConfigMap of your own.
+  name: ""
+  # For a Node without the label. If empty, the fallbacks are tried in order: named, single, empty.
+  default: ""
+  fallbackStrategies: [named, single]
+
+# A second container for the MPS daemons, so that their clients outlive a crash of the agent.
+mps:
+  enabled: false
+  # No memory limit: the driver's MPS servers run here, and their size depends on the workloads.
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
+
 # The kubelet's --root-dir on the host.
 kubeletDir: /var/lib/kubelet
 

@@ -45,6 +45,14 @@ labels:
   namespace: {{ .Release.Namespace | quote }}
 {{- end -}}
 
+{{/* The name of the ConfigMap that holds the configs, if there is one. */}}
+{{- define "agent.configMap" -}}
+{{- if and .Values.config.name .Values.config.map -}}
+{{- fail "config.name and config.map exclude each other: name a ConfigMap of your own, or give the configs inline" -}}
+{{- end -}}
+{{- .Values.config.name | default (ternary (include "agent.name" .) "" (not (empty .Values.config.map))) -}}
+{{- end -}}
+
 {{- define "agent.image" -}}
 {{- with .Values.image -}}
 {{- if .digest -}}

@@ -7,6 +7,13 @@
 {{- with dig "readiness" "startupTaint" "" $settings -}}
   {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
 {{- end -}}
+{{- $configMap := include "agent.configMap" . -}}
+{{- if $configMap -}}
+  {{- $_ := set $settings "configs" (dict "dir" "/available-configs" "default" .Values.config.default "fallbacks" .Values.config.fallbackStrategies) -}}
+{{- end -}}
+{{- if .Values.mps.enabled -}}
+  {{- $_ := set $settings "mps" (dict "separateKeeper" true) -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -93,8 +100,40 @@ spec:
             # NVML looks for the driver's daemons here, so the agent links their sockets in.
             - name: run
               mountPath: /run
+            {{- if $configMap }}
+            # An edit reaches the agent through this volume, so it restarts no pod.
+            - {name: configs, mountPath: /available-configs, readOnly: true}
+            {{- end }}
+            {{- if not .Values.mps.enabled }}
+            - {name: mps-shm, mountPath: /dev/shm}
+            {{- else }}
+        # It keeps the MPS daemons, so that their clients outlive a crash of the agent.
+        - name: mps
+          image: {{ include "agent.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [mps]
+          securityContext: {privileged: true, readOnlyRootFilesystem: true, runAsUser: 0}
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- include "agent.settingsEnv" (list "GPU_AGENT_" (pick $settings "log")) | trim | nindent 12 }}
+          {{- with .Values.mps.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+            - {name: mps-shm, mountPath: /dev/shm}
+            {{- end }}
       volumes:
         - name: host
           hostPath: {path: /, type: Directory}
         - name: run
           emptyDir: {}
+        # An MPS daemon and its clients must see the same /dev/shm.
+        - name: mps-shm
+          hostPath: {path: /dev/shm/gpu-node-agent-mps, type: DirectoryOrCreate}
+        {{- with $configMap }}
+        - name: configs
+          configMap: {name: {{ . | quote }}}
+        {{- end }}
