@@ -89,26 +89,27 @@ def _changes(present: Mapping[str, str], wanted: Mapping[str, str], stale: set[s
 def _conditions(node: NodeView, wishes: Mapping[str, Wish], stale: set[str], now: str) -> Iterator[Json]:
     for name in sorted(stale & node.conditions.keys()):
         yield {"type": name, "$patch": "delete"}
-    for wish in wishes.values():
-        for name, wanted in wish.conditions.items():
-            present = node.conditions.get(name)
-            if present != wanted:
-                unchanged_since = present.since if present and present.status == wanted.status else None
-                yield {
-                    "type": name,
-                    "status": "Unknown" if wanted.status is None else str(wanted.status),
-                    "reason": wanted.reason,
-                    "message": wanted.message,
-                    "lastHeartbeatTime": now,
-                    "lastTransitionTime": unchanged_since or now,
-                }
+    conditions = {name: wanted for wish in wishes.values() for name, wanted in wish.conditions.items()}
+    for name, wanted in conditions.items():
+        present = node.conditions.get(name)
+        if present != wanted:
+            unchanged_since = present.since if present and present.status == wanted.status else None
+            yield {
+                "type": name,
+                "status": "Unknown" if wanted.status is None else str(wanted.status),
+                "reason": wanted.reason,
+                "message": wanted.message,
+                "lastHeartbeatTime": now,
+                "lastTransitionTime": unchanged_since or now,
+            }
 
 
 def _taints(node: NodeView, wishes: Mapping[str, Wish], stale: set[str]) -> list[Mapping[str, Any]]:
+    values = {key: value for wish in wishes.values() for key, value in wish.taints.items()}
+    # The server leaves out an empty value, so a taint with one would never compare equal.
     wanted = [
-        {"key": key, "value": value, "effect": "NoSchedule"}
-        for wish in wishes.values()
-        for key, value in wish.taints.items()
+        {"key": key, "effect": "NoSchedule"} | ({"value": value} if value else {})
+        for key, value in values.items()
     ]
     gone = stale.union(*(wish.lifted_taints | wish.taints.keys() for wish in wishes.values()))
     kept = [taint for taint in node.taints if taint in wanted or taint["key"] not in gone]
