@@ -1,4 +1,4 @@
-"""Following one Node: list, then watch, and list again only when the server has forgotten our place."""
+"""Following one Node: list, then watch, and list again only after a failure."""
 
 import random
 from collections.abc import Callable
@@ -38,9 +38,8 @@ class NodeWatch:
             try:
                 await self._watch(self._version or await self._list())
             except ApiError as error:
-                # An outage keeps our place. Without leave to watch, listing again is the next best thing.
-                if not error.is_outage:
-                    self._version = None
+                # Also after an outage: a server restored from a backup is silent on a watch from its future.
+                self._version = None
                 if error.status != _GONE:
                     self._on_error(error)
                 await anyio.sleep(error.retry_after)
@@ -70,7 +69,6 @@ class NodeWatch:
 
     def _handle(self, kind: str, found: Json) -> None:
         if kind == "ERROR":
-            self._version = None
             raise ApiError("watch", "nodes", found.get("message", ""), found.get("code"))
         if kind == "DELETED":
             raise self._missing("watch")

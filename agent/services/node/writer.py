@@ -8,6 +8,7 @@ import anyio
 from agent.kube.api import JSON_PATCH, Api, Target
 from agent.kube.errors import ApiError
 from agent.kube.patches import Patch, next_patch
+from agent.kube.watch import view_of
 from agent.model import problems
 from agent.model.backoff import Backoff
 from agent.model.node import NodeView
@@ -15,8 +16,8 @@ from agent.state.bus import Subscription
 from agent.state.node import Wishes
 from agent.state.shared import State
 
-# How long to wait for the watch to show our own write, before comparing again.
-_ECHO_SECONDS = 5
+# How long to wait for the watch to show a change that we know of.
+_ECHO_SECONDS = 1
 # The same patch this often within the window means that somebody keeps undoing it.
 _CONTEST_WRITES, _CONTEST_SECONDS = 5, 60
 
@@ -36,7 +37,7 @@ class NodeWriter:
         with self._state.bus.subscribe(NodeView, Wishes) as changes:
             while True:
                 node, wishes = self._state.node.current, self._state.wishes.current
-                patch = next_patch(node, wishes.by_owner, timestamp()) if node else None
+                patch = self._due(timestamp())
                 if node is None or patch is None:
                     self._state.findings.report("kube/write")
                     await self._rest(changes)
@@ -45,23 +46,42 @@ class NodeWriter:
                 else:
                     await self._write(changes, node, patch, wishes)
 
+    def _due(self, now: str) -> Patch | None:
+        node = self._state.node.current
+        return next_patch(node, self._state.wishes.current.by_owner, now) if node else None
+
     async def _write(self, changes: Subscription, node: NodeView, patch: Patch, wishes: Wishes) -> None:
+        timeless = self._due(now="")
         try:
-            await self._api.call(
+            answer = await self._api.call(
                 "patch", Target(patch.resource, node.name), patch.body, content=patch.content
             )
         except ApiError as error:
             # A failed `test` only means that the taints changed under us.
-            if not (
-                patch.content == JSON_PATCH and error.status == 422 and "policy" not in error.detail.lower()
-            ):
+            raced = (
+                patch.content == JSON_PATCH and error.status == 422 and await self._moves_on(changes, node)
+            )
+            if not raced:
                 self._state.findings.report("kube/write", [error.finding()])
-            await anyio.sleep(error.retry_after + self._retry.next())
+                await self._back_off(changes, timeless, error)
             return
         self._retry.reset()
         self._recent.append((anyio.current_time(), wishes, _subject(patch)))
+        if not await self._moves_on(changes, node):
+            # The watch is dead or forbidden. With the old view we would repeat ourselves.
+            self._state.node.set(view_of(answer))
+
+    async def _moves_on(self, changes: Subscription, node: NodeView) -> bool:
         with anyio.move_on_after(_ECHO_SECONDS):
             while self._state.node.current is node:
+                await changes.wait()
+        return self._state.node.current is not node
+
+    async def _back_off(self, changes: Subscription, failed: Patch | None, error: ApiError) -> None:
+        """Only for as long as the same patch is due: a refused condition must not hold up the labels."""
+        await anyio.sleep(error.retry_after)
+        with anyio.move_on_after(self._retry.next()):
+            while self._due(now="") == failed:
                 await changes.wait()
 
     def _is_contested(self, patch: Patch, wishes: Wishes) -> bool:
