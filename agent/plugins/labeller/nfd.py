@@ -60,13 +60,17 @@ async def keep_feature_file(context: Context[LabellerSettings], features: Cell[F
 
 async def keep_node_feature(context: Context[LabellerSettings], features: Cell[Features | None]) -> None:
     retry = Backoff(1, 300)
-    sent: Mapping[str, str] = {}
+    # None means unknown: an earlier run may have left labels there.
+    sent: Mapping[str, str] | None = None if context.settings.node_feature else {}
     with context.bus.subscribe(Features, Settings, NodeView) as changes:
         while True:
             woken = await changes.wait(random.uniform(*_OBJECT_RECHECK_SECONDS))
             node, current = context.state.node.current, features.current
-            wanted = current.labels if current and context.settings.node_feature else {}
-            if node is None or (wanted == sent and (woken or not wanted)):
+            if node is None or current is None:
+                continue
+            wanted = current.labels if context.settings.node_feature else {}
+            if wanted == sent and (woken or not wanted):
+                context.report(topic="node-feature")
                 continue
             try:
                 await _put(context.api, node, context.state.settings.current.namespace, wanted)
@@ -100,7 +104,8 @@ async def _put(api: Api, node: NodeView, namespace: str, labels: Mapping[str, st
     except ApiError as error:
         if error.status != 404:
             raise
-        await api.call("create", target._replace(name=""), wanted)
+        if labels:
+            await api.call("create", target._replace(name=""), wanted)
         return
     if present.get("spec", {}).get("labels", {}) != labels:
         wanted["metadata"]["resourceVersion"] = present["metadata"]["resourceVersion"]

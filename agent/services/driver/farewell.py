@@ -13,18 +13,18 @@ _PATIENCE_SECONDS = 120
 class Farewell:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._vouched_for: Driver | None = None
-        self._since: float | None = None
+        self._was_ready = False
+        self._leaving: Driver | None = None
+        self._until = 0.0
 
     def cause(self, in_use: Driver | None) -> str | None:
         """Why the driver should be left alone right now, if it should."""
-        if in_use and in_use.root != CONTAINER_ROOT:
-            self._vouched_for = None
-        elif self._host.resolve(OPERATOR_CONTAINER_READY):
-            self._vouched_for, self._since = in_use, None
-        elif self._vouched_for:
-            self._since = self._since or monotonic()
-            if self._host.resolve(self._vouched_for.nvml) and monotonic() - self._since < _PATIENCE_SECONDS:
-                return "the driver container is stopping"
-            self._vouched_for = None
-        return None
+        ready = bool(self._host.resolve(OPERATOR_CONTAINER_READY))
+        if self._was_ready and not ready and in_use and in_use.root == CONTAINER_ROOT:
+            self._leaving, self._until = in_use, monotonic() + _PATIENCE_SECONDS
+        self._was_ready = ready
+        if self._leaving and (
+            ready or monotonic() > self._until or not self._host.resolve(self._leaving.nvml)
+        ):
+            self._leaving = None
+        return "the driver container is stopping" if self._leaving else None

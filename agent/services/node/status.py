@@ -31,8 +31,9 @@ _NO_EVENT = (problems.API_UNREACHABLE.code, problems.NO_GPU.code)
 class NodeStatus:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._unready_since: float | None = monotonic()
-        self._was_ready = False
+        self._began = monotonic()
+        self._unready_since: float | None = self._began
+        self._waited_before: float | None = None
         self._announced: set[tuple[str, str]] = set()
 
     async def run(self) -> None:
@@ -45,32 +46,35 @@ class NodeStatus:
     def _converge(self, node: NodeView) -> None:
         verdict, driver = readiness(self._state), self._state.inventory.current.state
         taint = self._state.settings.current.readiness.startup_taint
+        present = node.conditions.get(CONDITION)
+        if self._waited_before is None:  # a restart does not buy more time
+            self._waited_before = _time_waited(present)
         # Most nodes of a cluster have no GPU, and nothing is written on those.
         idle = driver is DriverState.NO_GPU and all(present["key"] != taint for present in node.taints)
         if idle or (verdict.ready and driver is not DriverState.NO_GPU):
-            self._unready_since, self._was_ready = None, True
+            self._unready_since, self._waited_before = None, 0
         elif self._unready_since is None:
             self._unready_since = monotonic()
 
         settled = self._unready_since is None or monotonic() - self._unready_since > _BLIP_SECONDS
-        self._announce([f for f in self._state.findings.current.all if settled or f.code not in _BLIPS])
         if idle:
             self._state.wishes.wish("agent", Wish())
-        elif settled or verdict.code not in _BLIPS:
-            condition = self._condition(verdict, node.conditions.get(CONDITION))
-            lifted = frozenset([taint] if taint and self._schedulable(verdict, node) else [])
+        elif driver is not DriverState.STARTING or monotonic() - self._began > _BLIP_SECONDS:
+            self._announce([f for f in self._state.findings.current.all if settled or f.code not in _BLIPS])
+            # The label is never held back: people unload the module on its word.
+            condition = self._condition(verdict) if settled or verdict.code not in _BLIPS else present
             wish = Wish(
-                labels={DRIVER_LABEL: driver.value}, conditions={CONDITION: condition}, lifted_taints=lifted
+                labels={DRIVER_LABEL: driver.value},
+                conditions={CONDITION: condition} if condition else {},
+                lifted_taints=frozenset([taint] if taint and self._schedulable(verdict, node) else []),
             )
             self._state.wishes.wish("agent", wish)
 
-    def _condition(self, verdict: Readiness, present: Condition | None) -> Condition:
+    def _condition(self, verdict: Readiness) -> Condition:
         message = printable(verdict.message)
         if self._unready_since is None:
             return Condition(verdict.working, reason_of(verdict.code), message)
-        waited = monotonic() - self._unready_since
-        if present and present.status is False and not self._was_ready and present.reason not in _ON_PURPOSE:
-            waited = max(waited, _age(present))  # a restart does not buy more time
+        waited = monotonic() - self._unready_since + (self._waited_before or 0)
         deadline = self._state.settings.current.readiness.deadline
         if waited > deadline:
             lead = f"No GPU on offer after {deadline:g} s; still trying."
@@ -101,7 +105,8 @@ def event_of(finding: Finding) -> Event:
     )
 
 
-def _age(condition: Condition) -> float:
-    with suppress(ValueError, TypeError):
-        return (datetime.now(UTC) - datetime.fromisoformat(condition.since or "")).total_seconds()
+def _time_waited(condition: Condition | None) -> float:
+    if condition and condition.status is False and condition.reason not in _ON_PURPOSE:
+        with suppress(ValueError, TypeError):
+            return max(0, (datetime.now(UTC) - datetime.fromisoformat(condition.since or "")).total_seconds())
     return 0
