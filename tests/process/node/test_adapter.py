@@ -1,0 +1,144 @@
+"""The watch, the writer and the Event sender on their own, in this process."""
+
+import asyncio
+
+import anyio
+import pytest
+
+from agent.kube.api import Api
+from agent.model.backoff import Backoff
+from agent.model.node import Condition, Event, Wish
+from agent.services.node.events import EventSender
+from agent.services.node.follow import follow_node
+from agent.services.node.writer import NodeWriter
+from agent.settings.core import Settings
+from agent.state.board import Findings
+from agent.state.shared import State
+
+KEY = "gpu-node-agent/test"
+CONDITIONS = {"GPUReady": Condition(True, "Serving", "")}
+THEIRS = {"key": "theirs", "effect": "NoSchedule"}
+
+
+@pytest.fixture
+async def start(api, monkeypatch):
+    monkeypatch.setenv("no_proxy", api.env["no_proxy"])
+    monkeypatch.setattr(Backoff, "next", lambda _: 0.01)
+    client, tasks = Api(api.env["KUBECONFIG"]), []
+
+    def run(name=api.name):
+        state = State(Settings())
+        services = (
+            follow_node(state, client, name, anyio.Event()),
+            NodeWriter(state, client).run(),
+            EventSender(state, client).run(),
+        )
+        tasks.extend(map(asyncio.create_task, services))
+        return state
+
+    yield run
+    for task in tasks:
+        task.cancel()
+    ends = await asyncio.gather(*tasks, return_exceptions=True)
+    await client.close()
+    assert [end for end in ends if not isinstance(end, asyncio.CancelledError)] == []
+
+
+async def finding(state, code):
+    with anyio.fail_after(30), state.bus.subscribe(Findings) as changes:
+        while not (found := [each for each in state.findings.current.all if each.code == code]):
+            await changes.wait()
+    return found[0]
+
+
+def asked(api, verb):
+    return [request for request in api.requests if request.verb == verb]
+
+
+async def test_a_watch_resumes_from_its_bookmark_and_lists_again_on_410(api, start):
+    state = start()
+    await api.until(lambda: api.open_watches)
+    version = api.bookmark()
+    api.end_watches()
+    await api.until(lambda: len(asked(api, "watch")) == 2)
+    query = asked(api, "watch")[1].query
+    assert (query["resourceVersion"], query["allowWatchBookmarks"]) == (version, "true")
+    assert 300 <= int(query["timeoutSeconds"]) <= 600
+    assert len(asked(api, "list")) == 1
+
+    with state.bus.subscribe(Findings) as findings:
+        api.forget_history()
+        api.set_labels({"missed": "yes"})
+        await api.until(lambda: len(asked(api, "watch")) == 4)
+        assert await findings.wait() == []
+    assert (len(asked(api, "list")), state.node.current.labels) == (2, {"missed": "yes"})
+
+
+async def test_a_wrong_node_name_is_explained(start):
+    found = await finding(start("typo"), "api-refused")
+    assert found.evidence == ("there is no Node named typo; check NODE_NAME",)
+
+
+async def test_without_a_watch_each_write_is_still_made_once(api, start, monkeypatch):
+    monkeypatch.setattr(Backoff, "next", lambda _: 3600)
+    monkeypatch.setattr("agent.services.node.writer._ECHO_SECONDS", 0.01)
+    api.forbidden.add(("watch", "nodes"))
+    state = start()
+    state.wishes.wish("test", Wish({KEY: "1"}, conditions=CONDITIONS))
+    await api.reports("Serving")
+    assert [write.resource for write in api.writes] == ["nodes", "nodes/status"]
+    assert "`watch` on `nodes`" in (await finding(state, "rbac-missing")).message
+
+
+async def test_a_refused_condition_does_not_hold_up_a_label(api, start, monkeypatch):
+    monkeypatch.setattr(Backoff, "next", lambda _: 3600)
+    api.forbidden.add(("patch", "nodes/status"))
+    state = start()
+    state.wishes.wish("test", Wish(conditions=CONDITIONS))
+    await finding(state, "rbac-missing")
+    state.wishes.wish("test", Wish({KEY: "1"}, conditions=CONDITIONS))
+    await api.labelled({KEY: "1"})
+
+
+async def test_a_taint_that_somebody_adds_meanwhile_survives(api, start):
+    state = start()
+    api.set_taints([THEIRS | {"key": "starting"}])
+    await api.until(lambda: api.open_watches)
+    # In one turn of the loop, so that the writer acts on the old list.
+    state.wishes.wish("test", Wish(lifted_taints=frozenset(["starting"])))
+    api.set_taints([*api.taints, THEIRS])
+    await api.until(lambda: api.taints == [THEIRS])
+    assert state.findings.current.all == ()
+
+
+async def test_an_invalid_taint_is_reported(start):
+    state = start()
+    state.wishes.wish("test", Wish(taints={KEY: "not valid"}))
+    assert "not valid" in (await finding(state, "api-refused")).evidence[0]
+
+
+async def test_the_agent_stands_back_from_a_writer_that_keeps_undoing_it(api, start):
+    state = start()
+    state.wishes.wish("test", Wish({KEY: "ours"}))
+    for _ in range(6):
+        await api.labelled({KEY: "ours"})
+        api.set_labels({KEY: "theirs"})
+    assert KEY in (await finding(state, "node-contested")).message
+    assert len(api.writes) == 6
+
+
+async def test_events_outlast_an_outage_and_an_expired_one_is_made_anew(api, start):
+    state, event = start(), Event("Xid", "bad\x1b[0m " + "x" * 2000, warning=True)
+    await api.until(lambda: api.open_watches)
+    api.go_down()
+    state.events.post(event)
+    await api.until(lambda: asked(api, "create"))
+    api.come_back()
+    [sent] = await api.until(lambda: api.events)
+    assert (sent["type"], len(sent["message"]), "\x1b" in sent["message"]) == ("Warning", 1024, False)
+
+    state.events.post(Event("Next", ""))
+    await api.until(lambda: len(api.events) == 2)
+    api.objects["events"].clear()
+    state.events.post(event)
+    await api.until(lambda: [each["count"] for each in api.events] == [1])

@@ -1,0 +1,98 @@
+"""What the agent asks of the API server, and how it does without."""
+
+import subprocess
+import sys
+
+from agent.sim.demo.process import AgentProcess
+
+COUNT = "nvidia.com/gpu.count"
+VERSION = "nvidia.com/cuda.driver-version.full"
+
+
+async def test_an_idle_agent_only_watches_its_node_and_a_restart_writes_nothing(
+    node, kubelet, api, run_agent
+):
+    async with run_agent(node):
+        await api.reports("Serving")
+        await api.labelled({COUNT: "4"})
+    await api.until(lambda: api.open_watches == 0)
+    api.requests.clear()
+    api.set_labels({"nvidia.com/gfd.timestamp": "1"})
+
+    async with run_agent(node) as agent:
+        await agent.status(lambda report: report["ready"])
+        api.set_allocatable({"nvidia.com/gpu": "4"})
+        api.set_labels({"team": "ml"})
+        # Whatever it had to say about all that would come before this one answer.
+        await agent.status()
+        api.set_labels({COUNT: None})
+        await api.labelled({COUNT: "4"})
+        assert api.open_watches == 1
+    assert [(request.verb, request.query.get("fieldSelector"), request.body) for request in api.requests] == [
+        ("list", "metadata.name=gpu-node", None),
+        ("watch", "metadata.name=gpu-node", None),
+        ("patch", None, {"metadata": {"labels": {COUNT: "4"}}}),
+    ]
+
+
+async def test_nothing_is_written_about_a_node_without_gpus(make_node, api, run_agent):
+    api.set_labels({"nvidia.com/gpu.deploy.device-plugin": "false"})
+    async with run_agent(make_node(gpus=0), LABELLER__NODE_FEATURE="true") as agent:
+        await agent.status(lambda report: report["driver_state"] == "no-gpu")
+        api.end_watches()
+        await api.until(lambda: sum(request.verb == "watch" for request in api.requests) >= 2)
+    assert api.writes == []
+
+
+async def test_gpus_are_served_through_an_outage_and_the_node_catches_up(node, kubelet, api, run_agent):
+    api.go_down()
+    async with run_agent(node) as agent:
+        await kubelet.offered(4)
+        await agent.logged(code="api-unreachable")
+        api.come_back()
+        await api.labelled({VERSION: "550.90.07"})
+        await agent.status(lambda report: not report["findings"])
+
+        api.go_down()
+        api.set_labels({COUNT: None})
+        node.install_driver("570.133.20")
+        await agent.status(lambda seen: seen["ready"] and seen["driver"]["version"] == "570.133.20")
+        api.come_back()
+        await api.labelled({VERSION: "570.133.20", COUNT: "4"})
+        await agent.status(lambda report: not report["findings"])
+
+
+async def test_a_missing_permission_is_named_once_and_all_else_goes_on(node, kubelet, api, run_agent):
+    api.forbidden.add(("patch", "nodes/status"))
+    async with run_agent(node) as agent:
+        await kubelet.offered(4)
+        await api.labelled({COUNT: "4"})
+        await api.until(lambda: sum(write.refused == 403 for write in api.writes) >= 2)
+        api.forbidden.clear()
+        await api.reports("Serving")
+        await agent.status(lambda report: not report["findings"])
+    said = [entry["message"] for entry in agent.events(code="rbac-missing")]
+    assert said == ["The agent's service account needs `patch` on `nodes/status`.", "No longer so"]
+
+
+async def test_a_broken_kubeconfig_is_explained_and_gpus_are_served(node, kubelet, tmp_path):
+    kubeconfig = tmp_path / "kubeconfig"
+    kubeconfig.write_text("clusters: 3")
+    async with AgentProcess(node.root, env={"KUBECONFIG": str(kubeconfig), "NODE_NAME": "gpu-node"}) as agent:
+        await kubelet.offered(4)
+        assert str(kubeconfig) in (await agent.logged(code="api-unreachable"))["evidence"]
+
+
+async def test_the_client_librarys_models_are_never_loaded(api):
+    script = """
+import sys, anyio
+from agent.kube.transport import Transport
+async def main():
+    await (await Transport.open(sys.argv[1])).close()
+anyio.run(main)
+print(*sys.modules)
+"""
+    command = [sys.executable, "-c", script, api.env["KUBECONFIG"]]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()  # noqa: ASYNC221
+    assert "kubernetes_asyncio.client.rest" in loaded
+    assert [name for name in loaded if ".client.models." in name or ".client.api." in name] == []
