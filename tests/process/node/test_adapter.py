@@ -1,4 +1,4 @@
-"""The watch, the writer and the Event sender on their own, in this process."""
+"""The services that read and write the Node on their own, in this process."""
 
 import asyncio
 
@@ -7,9 +7,11 @@ import pytest
 
 from agent.kube.api import Api
 from agent.model.backoff import Backoff
+from agent.model.inventory import DriverState, Snapshot
 from agent.model.node import Condition, Event, Wish
 from agent.services.node.events import EventSender
 from agent.services.node.follow import follow_node
+from agent.services.node.status import DRIVER_LABEL, NodeStatus
 from agent.services.node.writer import NodeWriter
 from agent.settings.core import Settings
 from agent.state.board import Findings
@@ -26,12 +28,13 @@ async def start(api, monkeypatch):
     monkeypatch.setattr(Backoff, "next", lambda _: 0.01)
     client, tasks = Api(api.env["KUBECONFIG"]), []
 
-    def run(name=api.name):
+    def run(name=api.name, *, status=False):
         state = State(Settings())
         services = (
             follow_node(state, client, name, anyio.Event()),
             NodeWriter(state, client).run(),
             EventSender(state, client).run(),
+            *([NodeStatus(state).run()] if status else []),
         )
         tasks.extend(map(asyncio.create_task, services))
         return state
@@ -100,6 +103,16 @@ async def test_a_refused_condition_does_not_hold_up_a_label(api, start, monkeypa
     await api.labelled({KEY: "1"})
 
 
+async def test_the_driver_label_is_true_at_once_while_the_condition_sits_out_a_blip(api, start, monkeypatch):
+    monkeypatch.setattr("agent.services.node.status._BLIP_SECONDS", 3600)
+    api.set_labels({DRIVER_LABEL: "released"})
+    state = start(status=True)
+    state.plugins.update("device_plugin", serving=frozenset())
+    state.inventory.set(Snapshot(DriverState.READY))
+    await api.labelled({DRIVER_LABEL: "ready"})
+    assert state.wishes.current.by_owner["agent"].conditions == {}
+
+
 async def test_a_taint_that_somebody_adds_meanwhile_survives(api, start):
     state = start()
     api.set_taints([THEIRS | {"key": "starting"}])
@@ -108,6 +121,7 @@ async def test_a_taint_that_somebody_adds_meanwhile_survives(api, start):
     state.wishes.wish("test", Wish(lifted_taints=frozenset(["starting"])))
     api.set_taints([*api.taints, THEIRS])
     await api.until(lambda: api.taints == [THEIRS])
+    assert [write.refused for write in api.writes] == [422, None]
     assert state.findings.current.all == ()
 
 

@@ -74,10 +74,8 @@ async def test_an_agent_that_starts_in_an_upgrade_never_opens_the_driver(node, a
         await api.labelled({DRIVER: "released"})
         assert (node.clients(), agent.events(message="Found the driver")) == ([], [])
 
-        # With no kubelet the condition lags on purpose. The label must not: the driver is held again.
         api.set_labels({RELEASE_LABEL: None})
         await api.labelled({DRIVER: "ready"})
-        assert api.condition()["reason"] == "DriverReleased"
 
 
 async def test_a_driver_container_that_stops_gets_its_module_back(make_node, api, run_agent):
