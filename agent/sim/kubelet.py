@@ -14,6 +14,7 @@ from agent.errors import AgentError
 from agent.kubelet.sockets import CallError, connect, serve
 from agent.kubelet.wire import device_plugin_pb2 as wire
 from agent.kubelet.wire.device_plugin_grpc import DevicePluginStub, RegistrationBase
+from agent.sim.pods import Admission, Pods
 
 GPU = "nvidia.com/gpu"
 _PATIENCE_SECONDS = 30
@@ -38,13 +39,6 @@ class Connection:
         return [device.id for device in devices if device.health == "Healthy"]
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
-    resource: str
-    ids: list[str]
-    grant: wire.Grant
-
-
 class StandInKubelet(RegistrationBase):
     """Use it with `async with`."""
 
@@ -52,7 +46,8 @@ class StandInKubelet(RegistrationBase):
         self.directory = root / directory / "device-plugins"
         self.registrations: list[wire.Introduction] = []
         self.resources: dict[str, Connection] = {}
-        self.admitted: list[Admission] = []
+        self._pods = Pods(root / directory)
+        self.admitted = self._pods.active
         self._stack = AsyncExitStack()
         self._watchers: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -70,6 +65,8 @@ class StandInKubelet(RegistrationBase):
         for socket in self.directory.glob("*.sock"):
             socket.unlink()
         await self._stack.enter_async_context(serve(self.directory / "kubelet.sock", self))
+        self._pods.socket.parent.mkdir(exist_ok=True)
+        await self._stack.enter_async_context(serve(self._pods.socket, self._pods))
 
     async def stop(self) -> None:
         await self._stack.aclose()
@@ -110,16 +107,41 @@ class StandInKubelet(RegistrationBase):
         await self.until(reached, f"{count} healthy {resource}")
         return self.healthy(resource)
 
-    async def admit(self, count: int, resource: str = GPU) -> Admission:
-        """Ask which free devices the plugin prefers, and allocate those."""
+    async def admit(
+        self,
+        count: int,
+        resource: str = GPU,
+        *,
+        pod: str | None = None,
+        namespace: str = "default",
+        container: str = "main",
+        init: bool = False,
+        ids: Sequence[str] | None = None,
+    ) -> Admission:
+        """Give a container `ids`, or else the free devices that the plugin prefers."""
+        ids = list(ids or await self._preferred(count, resource))
+        grant = await self.allocate(ids, resource)
+        name, uid = self._pods.identify(namespace, pod)
+        self._pods.add(admission := Admission(resource, ids, grant, name, namespace, uid, container, init))
+        return admission
+
+    def end(self, admission: Admission) -> None:
+        """Its pod has ended and is cleaned up. The checkpoint keeps it until it is next written."""
+        self._pods.forget(admission.uid)
+        self._pods.clean_up(admission.uid)
+
+    def force_delete(self, admission: Admission) -> None:
+        """The kubelet forgets its pod and reuses the devices, but the pod runs on until `end`."""
+        self._pods.forget(admission.uid)
+        self._pods.write_checkpoint()
+
+    async def _preferred(self, count: int, resource: str) -> list[str]:
         held = {id_ for admission in self.admitted if admission.resource == resource for id_ in admission.ids}
         question = wire.Questions()
         question.containers.add(
             available=[id_ for id_ in self.healthy(resource) if id_ not in held], size=count
         )
-        ids = (await self.stub(resource).GetPreferredAllocation(question)).containers[0].ids[:]
-        self.admitted.append(Admission(resource, ids, await self.allocate(ids, resource)))
-        return self.admitted[-1]
+        return (await self.stub(resource).GetPreferredAllocation(question)).containers[0].ids[:]
 
     async def allocate(self, ids: Sequence[str], resource: str = GPU) -> wire.Grant:
         request = wire.Requests(containers=[wire.DeviceIds(ids=ids)])
@@ -147,6 +169,7 @@ class StandInKubelet(RegistrationBase):
                     await stream.send_message(wire.Nothing(), end=True)
                     async for devices in stream:
                         connection.lists.append(devices)
+                        self._pods.write_checkpoint()
                         self._changed.set()
         except CallError:
             pass

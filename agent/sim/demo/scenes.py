@@ -62,7 +62,7 @@ async def node_is_labelled(stage: Stage) -> None:
 
 async def pod_gets_gpus(stage: Stage) -> None:
     """A pod asks for 2 GPUs, and gets them with no NVIDIA runtime."""
-    admission = await stage.kubelet.admit(2)
+    admission = await stage.kubelet.admit(2, pod="trainer")
     grant = admission.grant
     chosen = [f"{gpu.index} (NUMA {gpu.numa_node})" for gpu in stage.node.gpus if gpu.uuid in admission.ids]
     cuda = next(mount for mount in grant.mounts if mount.container_path.endswith("/libcuda.so.1"))
