@@ -8,6 +8,7 @@ from agent.errors import UsageError
 from agent.model.text import nearest
 
 _WORTH_LISTING = 20
+NAME_BYTES = 95  # What NVML's largest buffer for a name holds.
 
 
 def one_of(word: str, choices: Collection[str], noun: str) -> str:
@@ -38,3 +39,10 @@ def member(value: object, choices: type[IntEnum | IntFlag], noun: str) -> int:
     by_number = {str(choice): choice for choice in by_name.values()}
     word = str(value).replace("-", "_")
     return by_number[word] if word in by_number else by_name[one_of(word, by_name, noun)]
+
+
+def gpu_name(name: str | None) -> str | None:
+    with suppress(UnicodeError):
+        if name is None or (len(name.encode()) <= NAME_BYTES and "\0" not in name):
+            return name
+    raise UsageError(f"a GPU's name is at most {NAME_BYTES} bytes of UTF-8, with no NUL.")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from agent.sim import devnodes, kernel, kmsg, processes, procfs, userspace
+from agent.sim import devnodes, kernel, kmsg, processes, procfs, telemetry, userspace
 from agent.sim.nvml.codes import Code
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS
 from agent.sim.state import ComputeMode, Installation, Module, State
@@ -26,6 +26,8 @@ class Driver:
     @contextmanager
     def of(cls, store: Store) -> Iterator["Driver"]:
         with store.edit() as state:
+            for gpu in state.gpus:
+                telemetry.settle(gpu)
             yield cls(store, state)
 
     def install(self, version: str, *, nodes: bool, uvm: bool) -> None:
@@ -63,6 +65,7 @@ class Driver:
             gpu.compute_mode = ComputeMode.DEFAULT
             gpu.health = gpu.health.after_reset()
             gpu.processes.clear()
+            telemetry.restart(gpu)
         processes.show(self.tree, self.state)
         self.tree.retire("/sys/module/nvidia")
         self.set_module(module)

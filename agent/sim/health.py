@@ -25,6 +25,8 @@ class Throttle(IntFlag):
     SW_THERMAL = 0x20
     HW_THERMAL = 0x40
     POWER_BRAKE = 0x80
+    BOARD_LIMIT = 0x200
+    RELIABILITY = 0x400
 
 
 @dataclass(frozen=True)

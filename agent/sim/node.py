@@ -10,8 +10,9 @@ from typing import Self
 from agent.errors import AgentError, UsageError
 from agent.sim import daemon, devnodes, elf, kernel, mps, processes, topology, userspace, versions
 from agent.sim import live as lab
-from agent.sim.choices import one_of
+from agent.sim.choices import gpu_name, one_of
 from agent.sim.controls.health import HealthControls
+from agent.sim.controls.telemetry import TelemetryControls
 from agent.sim.controls.workloads import WorkloadControls
 from agent.sim.driver import Driver
 from agent.sim.mig import lay_out
@@ -25,7 +26,7 @@ from agent.sim.tree import Tree
 _KERNEL = "6.8.0-45-generic"
 
 
-class SimNode(HealthControls, WorkloadControls):
+class SimNode(HealthControls, TelemetryControls, WorkloadControls):
     """A view of a node's directory. Any number of them, in any processes, may change one node."""
 
     @classmethod
@@ -43,6 +44,7 @@ class SimNode(HealthControls, WorkloadControls):
         mig: Mapping[int, Sequence[str]] | None = None,
         clique: str | None = None,
         machine: str | None = None,
+        name: str | None = None,
         live: bool = False,
     ) -> Self:
         """Make a node in a new or empty directory. It has 8 GPUs, or one for each model listed."""
@@ -58,6 +60,8 @@ class SimNode(HealthControls, WorkloadControls):
             extras=[one_of(extra, devnodes.EXTRAS, "extra") for extra in extras],
             clique=_checked_clique(clique, cards),
         )
+        for card in cards:
+            card.given_name = gpu_name(name)
         for index, profiles in (mig or {}).items():
             state.gpu(index).mig = lay_out(state.gpu(index), profiles)
         node = cls(root)

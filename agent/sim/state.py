@@ -42,6 +42,15 @@ class GpuProcess:
 
 
 @dataclass
+class Telemetry:
+    load: int = 0
+    overrides: dict[str, int] = field(default_factory=dict)
+    totals: dict[str, float] = field(default_factory=dict)  # The counters, as they were when settled.
+    started: float = 0  # Both by time.monotonic.
+    settled: float = 0
+
+
+@dataclass
 class Gpu:
     index: int
     model: str
@@ -58,6 +67,8 @@ class Gpu:
     mig: list[MigDevice] | None = None  # None while MIG is off.
     compute_mode: int = ComputeMode.DEFAULT
     processes: list[GpuProcess] = field(default_factory=list)
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    given_name: str | None = None
 
     @property
     def spec(self) -> Model:
@@ -65,7 +76,7 @@ class Gpu:
 
     @property
     def name(self) -> str:
-        return self.spec.name
+        return self.spec.name if self.given_name is None else self.given_name
 
     @property
     def wired(self) -> bool:
@@ -92,6 +103,7 @@ class Gpu:
         nested: dict[str, Any] = {
             "mig": fields["mig"] and [MigDevice(**device) for device in fields["mig"]],
             "health": Health(**fields["health"]),
+            "telemetry": Telemetry(**fields["telemetry"]),
             "processes": [GpuProcess(**process) for process in fields["processes"]],
         }
         return cls(**fields | nested)

@@ -14,7 +14,7 @@ from agent.errors import AgentError, UsageError
 from agent.sim.state import State
 
 STATE_DIRECTORY = "/var/lib/gpu-sim"  # Also in native/wire.h, as are the socket's and holders' names.
-FORMAT = 3
+FORMAT = 4
 
 _FLOCK = struct.Struct("hhqqi4x")
 

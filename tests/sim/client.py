@@ -76,12 +76,20 @@ def serve():
             -one.nvmlReturn or getattr(one.value, {1: "uiVal", 3: "ullVal"}[one.valueType]) for one in found
         ]
 
+    def profiled(first, second, *ids):
+        """Each GPM metric's value, or the negative of its return code."""
+        request = pynvml.c_nvmlGpmMetricsGet_t(1, len(ids), first, second)
+        for metric, number in zip(request.metrics, ids, strict=False):
+            metric.metricId = number
+        return [-one.nvmlReturn or one.value for one in pynvml.nvmlGpmMetricsGet(request).metrics[: len(ids)]]
+
     *others, pynvml.nvmlLib = map(ctypes.CDLL, sys.argv[1:])
     names = vars(pynvml) | {
         "cuda": others and others[0],
         "ctypes": ctypes,
         "filled": filled,
         "values": values,
+        "profiled": profiled,
         "gpu": pynvml.nvmlDeviceGetHandleByIndex,
         "mig": lambda gpu, n: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(names["gpu"](gpu), n),
         "module": __import__,

@@ -77,6 +77,15 @@ def test_a_process_is_added_shown_and_removed(sim):
     assert json.loads(sim("show --json"))["gpus"][0]["processes"] == []
 
 
+def test_readings_and_names_are_set_and_shown(sim):
+    sim("create --model t4 --gpus 2 --name First")
+    assert "temperature          91 (set)" in sim("telemetry 1 load=50 temperature=91")
+    sim("name 1 \x1b[2J")
+    shown = sim("show")
+    assert all(text in shown for text in ("First", "\\x1b[2J", "Load 50%, temperature=91"))
+    assert "(set)" not in sim("telemetry 1 temperature=auto")
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.cli.sim import faults, show, workloads
+from agent.cli.sim import faults, show, telemetry, workloads
 from agent.errors import AgentError, UsageError
 from agent.model.text import printable
 from agent.sim import versions
@@ -39,6 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     mig.add_argument("layout", nargs="+", metavar="LAYOUT", help=_LAYOUT_HELP)
     workloads.configure_process(command("process", workloads.process, "Add or remove a GPU's process"))
     workloads.configure_compute_mode(command("compute-mode", workloads.compute_mode, "Set a compute mode"))
+    telemetry.configure_telemetry(command("telemetry", telemetry.telemetry, "Show or set a GPU's readings"))
+    telemetry.configure_name(command("name", telemetry.name, "Rename a GPU"))
     faults.configure_fault(command("fault", faults.fault, "Inject a fault, or clear them all"))
     faults.configure_reset(command("reset", faults.reset, "Reset a GPU"))
     command("reboot", faults.reboot, "Give the node a new boot id, and end what a reboot would")
@@ -77,6 +79,7 @@ def _configure_create(parser: argparse.ArgumentParser) -> None:
     )
     add("--clique", metavar="UUID.ID", help="the NVLink clique of h100 GPUs")
     add("--machine", metavar="NAME", help="the product name in DMI")
+    add("--name", help="of every GPU (default: the model's)")
     add("--live", action="store_true", help="on a lab node only: make the node itself, with DIR /")
 
 
@@ -115,6 +118,7 @@ def _create(arguments: argparse.Namespace) -> None:
         mig={index: layout for index, layout in map(_assignment, arguments.mig) if layout is not None},
         clique=arguments.clique,
         machine=arguments.machine,
+        name=arguments.name,
         live=arguments.live,
     )
     show.print_node(node)

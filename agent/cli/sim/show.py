@@ -40,10 +40,11 @@ def print_node(node: SimNode) -> None:
         print(f"MPS        {_describe_mps(daemon)}")
     print_faults(node)
     if state.gpus:
-        width = max(len(gpu.name) for gpu in state.gpus)
+        width = max(len(printable(gpu.name)) for gpu in state.gpus)
         print(f"\nGPU  {'NAME':{width}}  MINOR  NUMA  UUID")
         for gpu in state.gpus:
-            print(f"{gpu.index:<3}  {gpu.name:{width}}  {gpu.minor:<5}  {gpu.numa_node:<4}  {gpu.uuid}")
+            name = printable(gpu.name)
+            print(f"{gpu.index:<3}  {name:{width}}  {gpu.minor:<5}  {gpu.numa_node:<4}  {gpu.uuid}")
             for line in _details(gpu):
                 print(f"     {line}")
 
@@ -89,6 +90,9 @@ def describe_mig(gpu: Gpu) -> str | None:
 
 def _details(gpu: Gpu) -> list[str]:
     lines = [layout] if (layout := describe_mig(gpu)) else []
+    if gpu.telemetry.load or gpu.telemetry.overrides:
+        overrides = "".join(f", {name}={value}" for name, value in gpu.telemetry.overrides.items())
+        lines.append(f"Load {gpu.telemetry.load}%{overrides}")
     if gpu.compute_mode:
         lines.append(f"Compute mode {ComputeMode(gpu.compute_mode).name.lower()}")
     for process in running(gpu):

@@ -1,6 +1,6 @@
 """NVML's behaviour. To add a function, write its handler in one of these modules: the library exports it."""
 
-from agent.sim.nvml import devices, events, fields, health, instances, links, system, workloads
+from agent.sim.nvml import devices, events, fields, gpm, health, instances, links, sensors, system, workloads
 from agent.sim.nvml.calls import HANDLERS
 
 __all__ = [
@@ -9,9 +9,11 @@ __all__ = [
     "devices",
     "events",
     "fields",
+    "gpm",
     "health",
     "instances",
     "links",
+    "sensors",
     "system",
     "workloads",
 ]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from struct import Struct
-from typing import Any, NewType, TypeVar
+from typing import Any, NamedTuple, NewType, TypeVar
 
 from agent.sim.journal import Event
 from agent.sim.nvml import structs
@@ -37,11 +37,18 @@ class EventSet:
     pending: deque[Event] = field(default_factory=deque)
 
 
+class Sample(NamedTuple):
+    device: int  # Its handle.
+    time: float
+
+
 @dataclass
 class Process:
     """What NVML keeps for one client process."""
 
     event_sets: dict[int, EventSet] = field(default_factory=dict)
+    samples: dict[int, Sample | None] = field(default_factory=dict)  # GPM's; None until one is taken.
+    counters: dict[tuple[int, float, str], int] = field(default_factory=dict)
 
 
 class Out:
@@ -66,7 +73,7 @@ class Out:
         self.put(structs.HANDLE, target.handle)
 
     def put_text(self, text: str, room: int) -> None:
-        if len(text) >= room:
+        if len(text.encode()) >= room:
             raise NvmlError(Code.INSUFFICIENT_SIZE)
         self.put_bytes(f"{text}\0".encode())
 

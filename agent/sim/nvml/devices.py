@@ -1,5 +1,6 @@
 """What a GPU or a MIG device says about itself."""
 
+from agent.sim.choices import NAME_BYTES
 from agent.sim.hardware import NVIDIA
 from agent.sim.nvml import structs
 from agent.sim.nvml.calls import Call, Out, answers
@@ -13,7 +14,8 @@ _NOT_VIRTUALISED = 0
 
 @answers("nvmlDeviceGetName")
 def name(call: Call, device: Device, text: Out, room: int) -> None:
-    text.put_text(f"{device.gpu.name} MIG {device.mig.profile}" if device.mig else device.gpu.name, room)
+    whole = f"{device.gpu.name} MIG {device.mig.profile}" if device.mig else device.gpu.name
+    text.put_text(whole.encode()[:NAME_BYTES].decode(errors="ignore"), room)
 
 
 @answers("nvmlDeviceGetUUID")

@@ -6,11 +6,17 @@ from agent.sim.nvml import structs
 from agent.sim.nvml.calls import Call, Out, answers
 from agent.sim.nvml.codes import Code, NvmlError
 from agent.sim.nvml.health import having
+from agent.sim.nvml.sensors import counter
 from agent.sim.state import Gpu
+from agent.sim.telemetry import VIOLATIONS, has, readings
 
 _UINT, _ULONGLONG = 1, 3
 _MAX_FIELDS = 4096
 _LINK_COUNT = 91
+_ALL_LINKS = 0xFFFFFFFF
+_READINGS = {82: "memory_temperature", 94: "pcie_replays"}
+_COUNTERS = {83: "energy", **dict(enumerate(VIOLATIONS, start=74))}
+_LINK_COUNTERS = {138: "nvlink_tx", 139: "nvlink_rx"}
 _SIGNALS = {
     3: ("ecc_corrected", _ULONGLONG),
     4: ("ecc_uncorrected", _ULONGLONG),
@@ -51,6 +57,15 @@ def _value(call: Call, gpu: Gpu, field: int, scope: int) -> tuple[int, int]:
     if field in _SIGNALS:
         signal, kind = _SIGNALS[field]
         return kind, getattr(having(call, gpu, signal), signal)
+    if field in _READINGS and has(gpu, _READINGS[field]):
+        return _UINT, getattr(readings(gpu), _READINGS[field])
+    if field in _COUNTERS:
+        return _ULONGLONG, counter(call, gpu, _COUNTERS[field])
+    if field in _LINK_COUNTERS and gpu.wired:
+        if gpu.spec.nvlinks <= scope < _ALL_LINKS:
+            raise NvmlError(Code.INVALID_ARGUMENT)
+        each = counter(call, gpu, _LINK_COUNTERS[field]) // gpu.spec.nvlinks
+        return _ULONGLONG, each * (gpu.spec.nvlinks if scope == _ALL_LINKS else 1)
     if field == _LINK_COUNT:
         return _UINT, gpu.spec.nvlinks
     raise NvmlError(Code.NOT_SUPPORTED)

@@ -46,6 +46,7 @@ class _Instance:
 # The top byte. It puts every handle outside the address space, where Go's collector ignores it.
 _DEVICE = 0x51
 EVENT_SET = 0x54
+GPM_SAMPLE = 0x55
 
 
 class GpuInstance(_Instance):

@@ -4,9 +4,9 @@ from agent.sim.health import PCIE_LANES, Health, Throttle
 from agent.sim.nvml import structs
 from agent.sim.nvml.calls import Call, Out, answers
 from agent.sim.nvml.codes import Code, NvmlError
-from agent.sim.processes import running
 from agent.sim.signals import lacking
 from agent.sim.state import Gpu
+from agent.sim.telemetry import readings
 
 
 def having(call: Call, gpu: Gpu, signal: str) -> Health:
@@ -67,4 +67,5 @@ def max_pcie_width(call: Call, gpu: Gpu, lanes: Out) -> None:
 
 @answers("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 def throttle_reasons(call: Call, gpu: Gpu, mask: Out) -> None:
-    mask.put(structs.ULONGLONG, gpu.health.throttle | (0 if running(gpu) else Throttle.IDLE))
+    busy = readings(gpu).utilisation
+    mask.put(structs.ULONGLONG, gpu.health.throttle | (0 if busy else Throttle.IDLE))

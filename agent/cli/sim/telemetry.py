@@ -1,0 +1,35 @@
+"""`gpu-agent sim telemetry` and `name`."""
+
+import argparse
+
+from agent.cli.sim.options import add_gpu, assignments
+from agent.sim.node import SimNode
+from agent.sim.telemetry import READINGS, has, readings
+
+
+def configure_telemetry(parser: argparse.ArgumentParser) -> None:
+    add_gpu(parser)
+    parser.add_argument(
+        "values",
+        nargs="*",
+        metavar="NAME=VALUE",
+        help=f"load=0 to 100; or an override, which the value auto ends: {', '.join(READINGS)}",
+    )
+
+
+def telemetry(arguments: argparse.Namespace) -> None:
+    node = SimNode.open(arguments.root)
+    node.set_telemetry(arguments.gpu, **assignments(arguments.values))
+    gpu = node.gpus[arguments.gpu]
+    for name, value in {"load": gpu.telemetry.load, **vars(readings(gpu))}.items():
+        if has(gpu, name):
+            print(f"{name:20} {value}{' (set)' if name in gpu.telemetry.overrides else ''}")
+
+
+def configure_name(parser: argparse.ArgumentParser) -> None:
+    add_gpu(parser)
+    parser.add_argument("name", nargs="?", metavar="NAME", help="any text (default: the model's name)")
+
+
+def name(arguments: argparse.Namespace) -> None:
+    SimNode.open(arguments.root).set_name(arguments.gpu, arguments.name)

@@ -1,0 +1,120 @@
+"""Telemetry that has a function of its own. The rest is in `fields` and `gpm`."""
+
+import time
+
+from agent.sim import telemetry
+from agent.sim.nvml import structs
+from agent.sim.nvml.calls import Call, Out, answers
+from agent.sim.nvml.codes import Code, NvmlError
+from agent.sim.state import Gpu
+from agent.sim.telemetry import ENVELOPES, Readings, readings
+
+_SAMPLING_MICROSECONDS = 200_000
+# For each function that gives one number: its reading, and NVML's units in one of ours.
+_PLAIN = {
+    "nvmlDeviceGetPowerUsage": ("power_watts", 1000),
+    "nvmlDeviceGetPowerManagementLimit": ("power_limit_watts", 1000),
+    "nvmlDeviceGetEnforcedPowerLimit": ("power_limit_watts", 1000),
+    "nvmlDeviceGetPcieReplayCounter": ("pcie_replays", 1),
+    "nvmlDeviceGetCurrPcieLinkGeneration": ("pcie_generation", 1),
+    "nvmlDeviceGetPerformanceState": ("performance_state", 1),
+}
+
+
+def counter(call: Call, gpu: Gpu, name: str) -> int:
+    """Never less than the process was last told: it may have asked while a new rate was being saved."""
+    key, told = (gpu.index, gpu.telemetry.started, name), call.process.counters
+    told[key] = max(told.get(key, 0), int(telemetry.totals(gpu, time.monotonic())[name]))
+    return told[key]
+
+
+@answers(*_PLAIN)
+def plain(call: Call, gpu: Gpu, value: Out) -> None:
+    name, factor = _PLAIN[call.request.call]
+    value.put_uint(getattr(readings(gpu), name) * factor)
+
+
+@answers("nvmlDeviceGetTotalEnergyConsumption")
+def energy(call: Call, gpu: Gpu, millijoules: Out) -> None:
+    millijoules.put(structs.ULONGLONG, counter(call, gpu, "energy"))
+
+
+@answers("nvmlDeviceGetClockInfo")
+def clock(call: Call, gpu: Gpu, kind: int, mhz: Out) -> None:
+    now = readings(gpu)
+    mhz.put_uint(_clock(kind, now.sm_clock_mhz, now.memory_clock_mhz))
+
+
+@answers("nvmlDeviceGetMaxClockInfo")
+def max_clock(call: Call, gpu: Gpu, kind: int, mhz: Out) -> None:
+    model = ENVELOPES[gpu.model]
+    mhz.put_uint(_clock(kind, model.sm_clock_mhz[1], model.memory_clock_mhz[1]))
+
+
+@answers("nvmlDeviceGetTemperature")
+def temperature(call: Call, gpu: Gpu, sensor: int, celsius: Out) -> None:
+    celsius.put_uint(_chosen(sensor, readings(gpu).temperature))
+
+
+@answers("nvmlDeviceGetTemperatureV")
+def versioned_temperature(call: Call, gpu: Gpu, info: Out) -> None:
+    _version, sensor, _celsius = structs.TEMPERATURE.unpack(info.get_bytes(structs.TEMPERATURE.size))
+    info.put_versioned({1: (structs.TEMPERATURE, (sensor, _chosen(sensor, readings(gpu).temperature)))})
+
+
+@answers("nvmlDeviceGetUtilizationRates")
+def utilisation(call: Call, gpu: Gpu, rates: Out) -> None:
+    now = _without_mig(gpu)
+    rates.put(structs.UTILIZATION, now.utilisation, now.memory_utilisation)
+
+
+@answers("nvmlDeviceGetEncoderUtilization")
+def encoder(call: Call, gpu: Gpu, percent: Out, period: Out) -> None:
+    percent.put_uint(_without_mig(gpu).encoder_utilisation)
+    period.put_uint(_SAMPLING_MICROSECONDS)
+
+
+@answers("nvmlDeviceGetDecoderUtilization")
+def decoder(call: Call, gpu: Gpu, percent: Out, period: Out) -> None:
+    percent.put_uint(_without_mig(gpu).decoder_utilisation)
+    period.put_uint(_SAMPLING_MICROSECONDS)
+
+
+@answers("nvmlDeviceGetPcieThroughput")
+def pcie_throughput(call: Call, gpu: Gpu, direction: int, rate: Out) -> None:
+    now = readings(gpu)
+    rate.put_uint(_chosen(direction, now.pcie_tx_kib_s, now.pcie_rx_kib_s))
+
+
+@answers("nvmlDeviceGetMaxPcieLinkGeneration")
+def max_pcie_generation(call: Call, gpu: Gpu, generation: Out) -> None:
+    generation.put_uint(ENVELOPES[gpu.model].pcie_generation)
+
+
+@answers("nvmlDeviceGetFanSpeed", "nvmlDeviceGetFanSpeed_v2")
+def fan(call: Call, gpu: Gpu) -> None:
+    """The server cools these models."""
+    raise NvmlError(Code.NOT_SUPPORTED)
+
+
+@answers("nvmlDeviceGetGridLicensableFeatures_v4")
+def licences(call: Call, gpu: Gpu, features: Out) -> None:
+    """Outside a vGPU there is no licensing, and the list is empty."""
+    features.put(structs.GRID_LICENSABLE_FEATURES_HEAD, False, 0)
+
+
+def _without_mig(gpu: Gpu) -> Readings:
+    if gpu.mig is not None:
+        raise NvmlError(Code.NOT_SUPPORTED)
+    return readings(gpu)
+
+
+def _clock(kind: int, sm: int, memory: int) -> int:
+    graphics, video = sm, sm * 9 // 10
+    return _chosen(kind, graphics, sm, memory, video)
+
+
+def _chosen(position: int, *values: int) -> int:
+    if position >= len(values):
+        raise NvmlError(Code.INVALID_ARGUMENT)
+    return values[position]
