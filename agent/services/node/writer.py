@@ -11,6 +11,7 @@ from agent.kube.patches import Patch, next_patch
 from agent.kube.watch import view_of
 from agent.model import problems
 from agent.model.backoff import Backoff
+from agent.model.findings import Problem
 from agent.model.node import NodeView
 from agent.state.bus import Subscription
 from agent.state.node import Wishes
@@ -62,7 +63,9 @@ class NodeWriter:
                 patch.content == JSON_PATCH and error.status == 422 and await self._moves_on(changes, node)
             )
             if not raced:
-                self._state.findings.report("kube/write", [error.finding()])
+                # As a rule the watch has told of an outage already.
+                if not (error.is_outage and self._stands(problems.API_UNREACHABLE)):
+                    self._state.findings.report("kube/write", [error.finding()])
                 await self._back_off(changes, timeless, error)
             return
         self._retry.reset()
@@ -99,9 +102,11 @@ class NodeWriter:
                 await changes.wait()
 
     async def _rest(self, changes: Subscription) -> None:
-        contested = any(f.code == problems.NODE_CONTESTED.code for f in self._state.findings.current.all)
-        if not await changes.wait(_CONTEST_SECONDS if contested else None):
+        if not await changes.wait(_CONTEST_SECONDS if self._stands(problems.NODE_CONTESTED) else None):
             self._state.findings.report("kube/contest")
+
+    def _stands(self, problem: Problem) -> bool:
+        return any(finding.code == problem.code for finding in self._state.findings.current.all)
 
 
 def _subject(patch: Patch) -> str:

@@ -77,6 +77,16 @@ async def test_a_watch_resumes_from_its_bookmark_and_lists_again_on_410(api, sta
     assert (len(asked(api, "list")), state.node.current.labels) == (2, {"missed": "yes"})
 
 
+async def test_an_outage_is_one_finding_however_many_requests_fail(api, start):
+    state = start()
+    await api.until(lambda: api.open_watches)
+    api.go_down()
+    await finding(state, "api-unreachable")
+    state.wishes.wish("test", Wish({KEY: "1"}))
+    await api.until(lambda: len(api.writes) >= 2)
+    assert len(state.findings.current.all) == 1
+
+
 async def test_a_wrong_node_name_is_explained(start):
     found = await finding(start("typo"), "api-refused")
     assert found.evidence == ("there is no Node named typo; check NODE_NAME",)
