@@ -1,4 +1,4 @@
-"""One node serves every test. Each test finds it with no driver, no agent and no pods, and with CDI on."""
+"""One node serves every test. Each test finds it with no driver, agent, pods or labels, and with CDI on."""
 
 import shutil
 import tempfile
@@ -65,6 +65,7 @@ def node(shared_node):
     node.kubectl("delete", "pods", "--all")
     Simulator(node).destroy()
     node.sh(f"rm -rf {LEFTOVERS}")
+    node.forget()
     node.use_runtime()
     node.await_allocatable(0)
 

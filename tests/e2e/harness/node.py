@@ -1,6 +1,7 @@
 """The lab's node: a machine to run commands on, and a cluster of one."""
 
 import json
+from contextlib import contextmanager
 
 from tests.e2e.harness.shell import LAB, run
 from tests.e2e.harness.waiting import eventually
@@ -28,6 +29,14 @@ class Node:
 
     def restart(self, component):
         self._lab("restart", component)
+
+    @contextmanager
+    def without(self, component):
+        self._lab("stop", component)
+        try:
+            yield
+        finally:
+            self._lab("start", component)
 
     def use_runtime(self, *, cdi=True, nvidia="", default="runc"):
         """Configure containerd. `nvidia` is the program of a second handler with that name."""
@@ -60,6 +69,50 @@ class Node:
     def create(self, manifest):
         options = ("--validate=false", "--filename=-", "--output=json")
         return json.loads(self.kubectl("create", *options, stdin=json.dumps(manifest)))
+
+    def labels(self):
+        return self.get("node", NAME)["metadata"]["labels"]
+
+    def label(self, *changes):
+        """Each as `key=value`, or `key-` to remove it."""
+        self.kubectl("label", "--overwrite", "node", NAME, *changes)
+
+    def await_label(self, key, value):
+        eventually(f"the label {key}={value}", self.labels, lambda seen: seen.get(key) == value)
+
+    def taints(self):
+        return [taint["key"] for taint in self.get("node", NAME)["spec"].get("taints", ())]
+
+    def await_condition(self, reason, kind="GPUReady"):
+        def read():
+            conditions = self.get("node", NAME)["status"]["conditions"]
+            return next((each for each in conditions if each["type"] == kind), {})
+
+        return eventually(f"{kind} to say {reason}", read, lambda seen: seen.get("reason") == reason)
+
+    def forget(self):
+        """Take off the Node what agents and tests have put there, and delete its Events."""
+        node = self.get("node", NAME)
+
+        def foreign(key):
+            return not key.partition("/")[0].endswith("kubernetes.io")
+
+        metadata = {
+            part: dict.fromkeys(filter(foreign, node["metadata"].get(part, ())))
+            for part in ("labels", "annotations")
+        }
+        conditions = [
+            {"type": each["type"], "$patch": "delete"}
+            for each in node["status"]["conditions"]
+            if not each["reason"].startswith("Kubelet")
+        ]
+        taints = [taint for taint in node["spec"].get("taints", ()) if not foreign(taint["key"])]
+        for options, patch in (
+            ((), {"metadata": metadata, "spec": {"taints": taints}}),
+            (("--subresource=status",), {"status": {"conditions": conditions}}),
+        ):
+            self.kubectl("patch", "node", NAME, *options, "--patch", json.dumps(patch))
+        self.kubectl("delete", "--raw", "/api/v1/namespaces/default/events")
 
     def allocatable(self, resource="nvidia.com/gpu"):
         return int(self.get("node", NAME)["status"]["allocatable"].get(resource, 0))

@@ -19,6 +19,12 @@ class Agent(Pod):
         proxy = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}/proxy"
         return json.loads(self.node.kubectl("get", "--raw", f"{proxy}/status"))
 
+    def requests(self):
+        """What the API server has recorded of this pod. A watch has one entry as it opens, one as it ends."""
+        entries = map(json.loads, self.node.log("audit").split("\n")[:-1])
+        key = "authentication.kubernetes.io/pod-name"
+        return [entry for entry in entries if entry["user"].get("extra", {}).get(key) == [self.name]]
+
     def findings(self):
         return {finding["code"]: finding for finding in self.status()["findings"]}
 
