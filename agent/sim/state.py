@@ -45,9 +45,10 @@ class GpuProcess:
 class Telemetry:
     load: int = 0
     overrides: dict[str, int] = field(default_factory=dict)
-    totals: dict[str, float] = field(default_factory=dict)  # The counters, as they were when settled.
-    started: float = 0  # Both by time.monotonic.
-    settled: float = 0
+    started: float = 0  # When the counters were at 0, by time.monotonic.
+    # Every edit books the counters so far. That alone does not make it another GPU.
+    totals: dict[str, float] = field(default_factory=dict, compare=False)
+    settled: float = field(default=0, compare=False)
 
 
 @dataclass

@@ -134,7 +134,10 @@ class Tree:
         if self._state.live:
             shutil.rmtree(local)  # It is on a tmpfs, which does not use a number twice.
         else:
-            os.rename(local, tempfile.mkdtemp(prefix="retired-", dir=self._root + STATE_DIRECTORY))
+            kept = tempfile.mkdtemp(prefix="retired-", dir=self._root + STATE_DIRECTORY)
+            os.rename(local, kept)
+            for entry in os.listdir(kept):
+                _delete(f"{kept}/{entry}")
         self._directories.clear()
 
     def remove_all(self) -> None:
