@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from agent.model.devices import Gpu
-from agent.nvml.process import NvmlError
-from agent.nvml.session import Session
+from agent.nvml.process import Workers
+from agent.nvml.session import Session, StartError
 
 
 class Nvml:
-    def __init__(self, session: Callable[[], Session | None]) -> None:
+    def __init__(self, workers: Workers, session: Callable[[], Session | None]) -> None:
+        self.events = workers.events
         self._session = session
 
     async def ask(self, gpu: Gpu, query: str, *arguments: object) -> Any:
         """One of the worker's queries. Raises NvmlError, also while there is no driver or it is released."""
         if (session := self._session()) is None:
-            raise NvmlError("the driver is not in use")
+            raise StartError("the driver is not in use")
         return await session.ask_about(gpu.index, "checked", gpu.uuid, query, *arguments)

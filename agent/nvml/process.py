@@ -7,13 +7,17 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import anyio
 
 MAX_UNREAPED = 3
-DRIVER_NOT_LOADED, VERSION_MISMATCH = 9, 18
+DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 9, 15, 16, 18
+# Also not initialised, no permission, and blocked by the operating system.
+NODE_WIDE_ERRORS = (1, 4, DRIVER_NOT_LOADED, 17, VERSION_MISMATCH)
+_EVENTS_AT_ONCE = 500
 _PACKAGE_PARENT = Path(__file__).parents[2]
 
 
@@ -90,6 +94,18 @@ class Workers:
 
     def __init__(self) -> None:
         self._workers: list[Worker] = []
+        # All workers send their events here, so the listener need not care which one is in office.
+        self._events, self._events_inlet = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._events.setblocking(False)
+
+    async def events(self) -> list[dict[str, Any]]:
+        """The next few, as soon as there is one. There can be only one listener."""
+        await anyio.wait_readable(self._events)
+        events: list[dict[str, Any]] = []
+        with suppress(BlockingIOError):
+            while len(events) < _EVENTS_AT_ONCE:
+                events.append(json.loads(self._events.recv(4096)))
+        return events
 
     def alive(self) -> list[Worker]:
         self._workers = [worker for worker in self._workers if worker.process.poll() is None]
@@ -102,12 +118,13 @@ class Workers:
         if self.stuck() >= MAX_UNREAPED:
             raise NvmlError(f"{MAX_UNREAPED} NVML workers are stuck in the kernel; the node needs a reboot")
         ours, theirs = socket.socketpair()
+        descriptors = [theirs.fileno(), self._events_inlet.fileno()]
         with theirs:
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-m", "agent.nvml.worker", str(theirs.fileno())],
+                    [sys.executable, "-m", "agent.nvml.worker", *map(str, descriptors)],
                     cwd=_PACKAGE_PARENT,  # `-m` imports from here, and it must be this same package
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,  # stub libraries print banners
                 )

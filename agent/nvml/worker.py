@@ -15,6 +15,7 @@ import pynvml
 
 from agent.nvml import queries
 from agent.nvml.queries.calls import describe
+from agent.nvml.queries.events import relay
 
 
 def serve(descriptor: int) -> None:
@@ -44,4 +45,5 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashing driver must not fill the disk
     channel = int(sys.argv[1])
     threading.Thread(target=exit_with_agent, args=(channel,), daemon=True).start()
+    relay.open(int(sys.argv[2]))
     serve(channel)

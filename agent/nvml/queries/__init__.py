@@ -5,10 +5,11 @@ from typing import Any
 
 import pynvml
 
-from agent.nvml.queries import inventory, usage
+from agent.nvml.queries import health, inventory, usage
 
 # These take a handle, and are reached through `checked`.
 _ON_A_GPU: dict[str, Callable[..., Any]] = {
+    "health": health.health,
     "processes": usage.processes,
     "compute_mode": pynvml.nvmlDeviceGetComputeMode,
     "set_compute_mode": pynvml.nvmlDeviceSetComputeMode,

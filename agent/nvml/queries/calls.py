@@ -45,3 +45,20 @@ def unless(expected: frozenset[int], query: Callable[..., Any], *arguments: Any)
         if error.value not in expected:
             raise
     return None
+
+
+# By NVML_VALUE_TYPE.
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+
+
+def fields(handle: Any, ids: list[Any]) -> list[Any]:
+    """Field values in one call. Each has its own return code, and is None unless that is success."""
+    values = optional(pynvml.nvmlDeviceGetFieldValues, handle, ids) if ids else ()
+    if values is None:
+        return [None] * len(ids)
+    return [
+        getattr(value.value, _VALUE_MEMBERS[value.valueType])
+        if value.nvmlReturn == pynvml.NVML_SUCCESS and value.valueType < len(_VALUE_MEMBERS)
+        else None
+        for value in values
+    ]

@@ -1,0 +1,87 @@
+"""Following the kernel's log from its start, in the record format of /dev/kmsg."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import anyio
+
+from agent.host.tree import Host
+
+PATH = "/dev/kmsg"
+_RECORD = re.compile(rb"\d+,(\d{1,20}),\d+,[^;]*;(.*)")
+_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
+_READS_AT_ONCE = 1000
+_READ_BYTES = 16384  # one record always fits
+_DEVICE_SECONDS, _FILE_SECONDS = 2, 0.25
+
+
+class Record(NamedTuple):
+    sequence: int
+    text: str
+
+
+def parse_records(data: bytes) -> Iterator[Record]:
+    """Lines that are not records, such as a record's key=value attachments, are passed over."""
+    for line in data.split(b"\n"):
+        if found := _RECORD.fullmatch(line):
+            text = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), found[2])
+            yield Record(int(found[1]), text.decode(errors="replace"))
+
+
+class KernelLog:
+    """In a copied or simulated tree it is a regular file, which is followed as it grows."""
+
+    def __init__(self, host: Host) -> None:
+        self.error: str | None = None
+        self._host = host
+        self._descriptor: int | None = None
+        self._identity: object = None
+        self._is_device = False
+        self._rest = b""
+
+    def read(self) -> list[Record] | None:
+        """The next few records. None when there is nothing more for now."""
+        self._open()
+        data = b""
+        for _ in range(_READS_AT_ONCE if self._is_device else 1):
+            try:
+                if self._descriptor is None or not (more := os.read(self._descriptor, _READ_BYTES)):
+                    break
+                data += more
+            except BrokenPipeError:  # the ring has overtaken us; the next read gives its oldest record
+                continue
+            except OSError:
+                break
+        whole, _, self._rest = (self._rest[-_READ_BYTES:] + data).rpartition(b"\n")
+        return list(parse_records(whole)) if data else None
+
+    async def wait(self) -> None:
+        if self._descriptor is not None and self._is_device:
+            with anyio.move_on_after(_DEVICE_SECONDS), suppress(anyio.ClosedResourceError):
+                await anyio.wait_readable(self._descriptor)
+        else:
+            await anyio.sleep(_FILE_SECONDS)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            anyio.notify_closing(self._descriptor)
+            os.close(self._descriptor)
+        self._descriptor, self._rest = None, b""
+
+    def _open(self) -> None:
+        resolved = self._host.resolve(PATH)
+        entry = self._host.entry(resolved) if resolved else None
+        identity = entry and (entry.device, entry.inode)
+        if identity == self._identity:
+            return
+        self.close()
+        self._identity, self.error = identity, None
+        if resolved and entry and (entry.is_file or entry.is_character_device):
+            try:
+                self._descriptor = os.open(self._host.local(resolved), os.O_RDONLY | os.O_NONBLOCK)
+                self._is_device = entry.is_character_device
+            except OSError as error:
+                self.error = error.strerror
