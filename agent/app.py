@@ -99,7 +99,11 @@ def _enabled_plugins(state: State) -> list[Plugin[Any]]:
     for name in plugin_options():
         if getattr(state.settings.current, name).enabled:
             plugins.append(plugin := load_plugin(name))
-            state.plugins.update(name, serving=frozenset() if plugin.serves_devices else None)
+            state.plugins.update(
+                name,
+                serving=frozenset() if plugin.serves_devices else None,
+                vetted=frozenset() if plugin.vets_devices else None,
+            )
         else:
             state.plugins.update(name, phase=Phase.DISABLED)
             state.wishes.wish(name, Wish())  # what it once wrote on the Node goes

@@ -71,6 +71,10 @@ class Context(Generic[S]):
         """For what happens once. A finding gets its Event on the Node by itself."""
         self.state.events.post(event)
 
+    def vetted(self, gpus: Iterable[str]) -> None:
+        """Say which GPUs, by UUID, this plugin has looked at. Report any findings on them first."""
+        self.state.plugins.update(self.name, vetted=frozenset(gpus))
+
     def serving(self, resources: Iterable[str]) -> None:
         """Say which resources the kubelet is hearing of from this plugin. Readiness follows from it."""
         self.state.plugins.update(self.name, serving=frozenset(resources))
@@ -86,3 +90,5 @@ class Plugin(Generic[S]):
     """The agent is then not ready until the plugin has called `serving`."""
     paused_by: str | None = None
     """The component whose `nvidia.com/gpu.deploy.<component>` label pauses it."""
+    vets_devices: bool = False
+    """No GPU is then offered until the plugin names it to `vetted`, or else fails or is paused."""

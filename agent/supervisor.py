@@ -65,6 +65,8 @@ async def host_plugin(plugin: Plugin[Any], context: Context[Any]) -> None:
         restarts = state.plugins.current.by_name[plugin.name].restarts + (phase is Phase.RESTARTING)
         serving = frozenset[str]() if plugin.serves_devices else None
         state.plugins.update(plugin.name, phase=phase, restarts=restarts, serving=serving)
+        if phase is not Phase.RUNNING:
+            state.plugins.update(plugin.name, vetted=None)
 
     async def run() -> None:
         try:

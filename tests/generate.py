@@ -87,7 +87,21 @@ def problems_table():
     return table(["Code", "Severity", "Meaning", "Fix"], rows)
 
 
-TABLES = {"settings": settings_table, "upstream": upstream_table, "problems": problems_table}
+def health_table():
+    from agent.plugins.health import table as policy
+
+    xids = {f"Xid {', '.join(row.split())}": rule for row, rule in policy.XID_ROWS.items()}
+    others = {code(signal): rule for signal, rule in (policy.INCIDENTS | policy.STATES).items()}
+    rows = xids | {"Any other Xid": policy.OTHER_XID} | others
+    return table(["Signal", "Meaning", "Verdict", "Remedy"], [[name, *rule] for name, rule in rows.items()])
+
+
+TABLES = {
+    "health": health_table,
+    "settings": settings_table,
+    "upstream": upstream_table,
+    "problems": problems_table,
+}
 
 
 def docs():

@@ -37,7 +37,7 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
     async with (
         StandInApiServer(node.root.parent) as api,
         StandInKubelet(node.root) as kubelet,
-        AgentProcess(node.root, f"--config-file={config}", env=api.env) as agent,
+        AgentProcess(node.root, f"--config-file={config}", "--set=health.hold=0.5", env=api.env) as agent,
     ):
         try:
             await play(Stage(node, kubelet, api, agent, terminal, config))
@@ -52,7 +52,8 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
             terminal.line(text("It runs until Ctrl-C. In another terminal, try:", "bold"))
             terminal.line(f"  gpu-agent status --url {await agent.url()}")
             terminal.line(f"  gpu-agent doctor --host-root {root}")
-            terminal.line(f"  gpu-agent sim fault {root} lose 3")
+            terminal.line(f"  gpu-agent sim fault {root} xid 3 48")
+            terminal.line(f"  gpu-agent sim reset {root} 3")
             terminal.line(f"  gpu-agent sim driver {root} remove")
             terminal.line(f"  $EDITOR {shlex.quote(str(config))}")
             await anext(signals)

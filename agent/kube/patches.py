@@ -53,7 +53,9 @@ def next_patch(node: NodeView, wishes: Mapping[str, Wish], now: str) -> Patch | 
         annotations[OWNED] = text
     metadata = {
         "labels": _changes(node.labels, labels, stale("labels") - yielded),
-        "annotations": _changes(node.annotations, annotations, {*stale("annotations"), OWNED}),
+        "annotations": _changes(
+            node.annotations, annotations, {*stale("annotations"), OWNED, *_consumed(node, wishes)}
+        ),
     }
 
     if any(metadata.values()):
@@ -75,6 +77,11 @@ def _claims(node: NodeView, wish: Wish, before: Mapping[str, list[str]]) -> dict
     ]
     keys = ([*wish.labels, *ours], wish.annotations, wish.conditions, wish.taints)
     return {kind: sorted(names) for kind, names in zip(_KINDS, keys, strict=True)}
+
+
+def _consumed(node: NodeView, wishes: Mapping[str, Wish]) -> list[str]:
+    requests = (request for wish in wishes.values() for request in wish.consumed_annotations.items())
+    return [key for key, value in requests if node.annotations.get(key) == value]
 
 
 def _keys(record: Record, kind: str) -> set[str]:

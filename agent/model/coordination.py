@@ -8,7 +8,8 @@ from agent.model.node import PREFIX
 DEPLOY = "nvidia.com/gpu.deploy."
 RELEASE_LABEL = f"{PREFIX}release-driver"
 EXCLUDE = f"{PREFIX}exclude"
-REQUEST_ANNOTATIONS = (EXCLUDE,)
+OUT_OF_SERVICE = f"{PREFIX}out-of-service"
+REQUEST_ANNOTATIONS = (EXCLUDE, OUT_OF_SERVICE)
 # What operators set by hand before they replace a driver.
 _MANUAL_RECIPE = ("container-toolkit", "device-plugin")
 

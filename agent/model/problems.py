@@ -235,6 +235,29 @@ MPS_FAILED = Problem(
     withholds=True,
 )
 
+# Health. Each signal of the policy in `docs/health.md` is a code too.
+
+BEING_CHECKED = Problem(
+    "being-checked",
+    INFO,
+    "A GPU's health is being read before it is offered.",
+    "Wait a moment.",
+    withholds=True,
+)
+OUT_OF_SERVICE = Problem(
+    "out-of-service",
+    WARNING,
+    "An operator took a GPU out of service.",
+    "Remove it from the annotation.",
+    withholds=True,
+)
+KERNEL_LOG_UNREADABLE = Problem(
+    "kernel-log-unreadable",
+    WARNING,
+    "The kernel log cannot be read, so some Xids and all SXids go unseen.",
+    "Run the agent privileged.",
+)
+
 # The cluster
 
 PLUGIN_PAUSED = Problem(
@@ -255,6 +278,13 @@ DRIVER_RELEASED = Problem(
     INFO,
     "The agent holds no handle on the driver, so that it can be unloaded.",
     "Replace the driver, then restore the labels.",
+    withholds=True,
+)
+DRIVER_RESUMING = Problem(
+    "driver-resuming",
+    INFO,
+    "The release is over, and the agent is looking for the driver.",
+    "Wait a moment.",
     withholds=True,
 )
 DRIVER_STILL_HELD = Problem(

@@ -35,6 +35,8 @@ ALIASES = (
     Alias("configs.label", "--node-label", "NODE_LABEL"),
     Alias("configs.default", "--default-config", "DEFAULT_CONFIG"),
     Alias("configs.fallbacks", "--fallback-strategies", "FALLBACK_STRATEGIES"),
+    Alias("health.disable_xids", variables="DP_DISABLE_HEALTHCHECKS"),
+    Alias("health.enable_xids", variables="DP_ENABLE_HEALTHCHECKS"),
     Alias("kubelet.socket", "--kubelet-socket", "KUBELET_SOCKET"),
     Alias(
         "driver.root", "--driver-root --nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot"

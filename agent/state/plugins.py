@@ -23,6 +23,8 @@ class PluginStatus:
     restarts: int = 0
     serving: frozenset[str] | None = None
     """The resources that the kubelet is hearing of. None for a plugin that serves no devices."""
+    vetted: frozenset[str] | None = None
+    """The GPUs that it has looked at. None for a plugin that holds none back."""
 
 
 @dataclass(frozen=True, slots=True)

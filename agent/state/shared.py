@@ -2,6 +2,7 @@
 
 from agent.model import problems
 from agent.model.coordination import Coordination, Requests, read_coordination
+from agent.model.health import ErrorCounts
 from agent.model.holders import Holders
 from agent.model.injection import Delivery
 from agent.model.inventory import Snapshot
@@ -28,6 +29,7 @@ class State:
         self.holders = Cell(self.bus, Holders())
         self.roles = Cell(self.bus, Roles())
         self.mps = Cell(self.bus, MpsState())
+        self.errors = Cell(self.bus, ErrorCounts())
         self.findings = Board(self.bus)
         self.plugins = PluginTable(self.bus, Plugins())
         self.node = Cell[NodeView | None](self.bus, None)
@@ -44,7 +46,7 @@ class State:
         # The objections come first, so that a device is never on offer in between.
         for cell in (self.settings, self.inventory, self.requests, self.roles, self.mps):
             cell.feeds(self._derive_objections)
-        for part in (self.inventory, self.roles, self.delivery, self.findings):
+        for part in (self.inventory, self.roles, self.delivery, self.findings, self.plugins):
             part.feeds(self._derive_offers)
 
     def _derive_coordination(self) -> None:
@@ -70,8 +72,17 @@ class State:
             self.delivery.current,
             self.findings.current.all,
         )
-        if snapshot.driver and snapshot.driver.nvml != delivery.library:
-            findings += (problems.INJECTION_OUTDATED.found(),)  # for milliseconds: not worth reporting
-        self.offers.set(
-            derive_offers(snapshot.gpus, self.roles.current.by_uuid, delivery.plan.devices, findings)
-        )
+        vetters = [
+            status.vetted for status in self.plugins.current.by_name.values() if status.vetted is not None
+        ]
+        unvetted = {gpu.uuid for gpu in snapshot.gpus if any(gpu.uuid not in vetted for vetted in vetters)}
+        # These two last for milliseconds, and are not worth reporting.
+        if snapshot.driver:
+            findings += tuple(problems.BEING_CHECKED.found(device=uuid) for uuid in unvetted)
+            findings += (
+                (problems.INJECTION_OUTDATED.found(),) if snapshot.driver.nvml != delivery.library else ()
+            )
+        # A GPU's first listing waits, so that a restart of the agent does not show it as unhealthy.
+        listed = {offer.gpu_uuid for offers in self.offers.current.resources.values() for offer in offers}
+        gpus = tuple(gpu for gpu in snapshot.gpus if gpu.uuid in listed or gpu.uuid not in unvetted)
+        self.offers.set(derive_offers(gpus, self.roles.current.by_uuid, delivery.plan.devices, findings))

@@ -21,7 +21,7 @@ from agent.state.shared import State
 _POLL_SECONDS = 0.5
 _WAITING_POLL_SECONDS = 0.2
 _RESCAN_SECONDS = 5
-_RELEASE_SECONDS = 3
+_RELEASE_SECONDS = 10
 
 log = Log("driver")
 
@@ -30,7 +30,7 @@ class DriverWatcher:
     def __init__(self, state: State, host: Host) -> None:
         self._state = state
         self._surveyor = Surveyor(host)
-        self.nvml = Nvml(lambda: self._surveyor.session)
+        self.nvml = Nvml(self._surveyor.workers, lambda: self._surveyor.session)
         self._farewell = Farewell(host)
         self._recovered = False
 
@@ -78,6 +78,7 @@ class DriverWatcher:
                 message = f"The driver is to be released, but {' and '.join(holders)} still holds it."
                 say(DriverState.RELEASING, problems.DRIVER_STILL_HELD.found(message))
                 await anyio.sleep(_POLL_SECONDS)
+        say(DriverState.STARTING, problems.DRIVER_RESUMING.found())  # before NVML is opened again
 
     async def _follow(self) -> None:
         # NVML can begin to work with no file to show for it, so a failure is also retried on a timer.

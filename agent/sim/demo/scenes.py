@@ -119,6 +119,21 @@ async def driver_is_upgraded(stage: Stage) -> None:
     stage.terminal.line(f"The same process offers {len(healthy)} GPUs, and {_VERSION_LABEL}={_NEW_DRIVER}.")
 
 
+async def gpu_fails_and_recovers(stage: Stage) -> None:
+    """A GPU has a double-bit ECC error. It alone is withdrawn, until it has been reset."""
+    began = perf_counter()
+    stage.node.xid(0, 48)
+    await stage.kubelet.offered(GPUS - 1)
+    stage.terminal.line(f"The kubelet had {GPUS - 1} GPUs {(perf_counter() - began) * 1000:.0f} ms later.")
+    await stage.api.until(lambda: stage.api.condition("GPUHealthy").get("reason") == "Xid48")
+    stage.terminal.facts(
+        [("GPUHealthy", stage.api.condition("GPUHealthy")["message"].partition(" GPU 0 (")[0])]
+    )
+    stage.node.reset_gpu(0)
+    healthy = await stage.kubelet.offered(GPUS)
+    stage.terminal.line(f"After a reset it passes its checks, and {len(healthy)} GPUs are on offer again.")
+
+
 SCENES = (
     no_driver_yet,
     driver_arrives,
@@ -127,6 +142,7 @@ SCENES = (
     gpu_is_shared,
     kubelet_restarts,
     driver_is_upgraded,
+    gpu_fails_and_recovers,
 )
 
 

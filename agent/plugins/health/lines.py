@@ -1,0 +1,66 @@
+"""What the NVIDIA driver's lines in the kernel log say."""
+
+import re
+from typing import NamedTuple
+
+_ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<slot>[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
+_XID = re.compile(
+    rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?:\.\d)?"
+    r"(?: GPU-I:(?P<gi>\d{1,3}))?(?: GPU-CI:(?P<ci>\d{1,3}))?\): "
+    r"(?P<code>\d{1,3}), *(?P<text>.*)"
+)
+_OFF_THE_BUS = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.*fallen off the bus", re.DOTALL)
+_SXID = re.compile(r"nvidia-nvswitch(\d+): SXid \([^)]*\): (\d{1,5}), (Fatal|Non-fatal), *(.*)")
+_RESET = re.compile(r"GPU reset executed: (GPU-[0-9a-f-]{36})(?:, success: (\w+))?")
+_LOADED = "NVRM: loading NVIDIA UNIX"
+_WHOLE_FABRIC = frozenset({10003, 12020, 22003, 22011, *range(23001, 23018)})
+
+
+class Xid(NamedTuple):
+    bus_id: str
+    code: int
+    instance: tuple[int, ...] = ()
+    text: str = ""
+
+    @property
+    def is_fatal_nvlink(self) -> bool:
+        return 144 <= self.code <= 149 and re.search(r"(?<![\w-])Fatal\b", self.text) is not None
+
+    @property
+    def asks_for_recovery(self) -> bool:
+        return self.code == 154 and re.search(r"to 0x0*[1-9a-f]", self.text) is not None
+
+
+class OffTheBus(NamedTuple):
+    bus_id: str
+
+
+class Sxid(NamedTuple):
+    code: int
+    signal: str
+    text: str
+
+
+class Reset(NamedTuple):
+    uuid: str | None
+    """None when the module was loaded, which resets every GPU."""
+
+
+def parse_line(text: str) -> Xid | OffTheBus | Sxid | Reset | None:
+    """Matched from the line's start only: a process can put any text in its name, which other lines quote."""
+    if found := _XID.match(text):
+        instance = tuple(int(number) for number in (found["gi"], found["ci"]) if number)
+        return Xid(_bus_id(found), int(found["code"]), instance, found["text"])
+    if found := _OFF_THE_BUS.match(text):
+        return OffTheBus(_bus_id(found))
+    if found := _SXID.match(text):
+        code, fatal = int(found[2]), found[3] == "Fatal"
+        signal = "sxid-fatal" if code in _WHOLE_FABRIC else "sxid-link" if fatal else "sxid-non-fatal"
+        return Sxid(code, signal, f"SXid {code} on NVSwitch {found[1]}")
+    if found := _RESET.match(text):
+        return Reset(found[1]) if (found[2] or "true").lower() == "true" else None
+    return Reset(None) if text.startswith(_LOADED) else None
+
+
+def _bus_id(found: re.Match[str]) -> str:
+    return f"{int(found['domain'], 16):04x}:{found['slot'].lower()}.0"
