@@ -51,8 +51,7 @@ def driver_nodes(state: State) -> Iterator[Node]:
         yield Node("/dev/nvidia-uvm-tools", state.module.uvm_major, 1)
     yield from map(capability, (mig.CONFIG_MINOR, mig.MONITOR_MINOR))
     for gpu in state.gpus:
-        for device in gpu.mig or ():
-            yield from map(capability, mig.capability_minors(gpu, device))
+        yield from map(capability, mig.capabilities(gpu).values())
     if state.switch:
         yield from (Node(f"/dev/nvidia-nvswitch{n}", NVSWITCH_MAJOR, n) for n in range(state.switch.count))
         yield Node("/dev/nvidia-nvswitchctl", NVSWITCH_MAJOR, 255)

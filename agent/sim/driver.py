@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from agent.sim import devnodes, kernel, kmsg, processes, procfs, telemetry, userspace
+from agent.sim import devnodes, kernel, kmsg, mig, processes, procfs, telemetry, userspace
 from agent.sim.nvml.codes import Code
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS
 from agent.sim.state import ComputeMode, Installation, Module, State
@@ -65,6 +65,8 @@ class Driver:
             gpu.compute_mode = ComputeMode.DEFAULT
             gpu.health = gpu.health.after_reset()
             gpu.processes.clear()
+            if self.state.module:  # The layout that a node is made with waits for its first module.
+                mig.lose_driver(gpu, reboot=False)
             telemetry.restart(gpu)
         processes.show(self.tree, self.state)
         self.tree.retire("/sys/module/nvidia")

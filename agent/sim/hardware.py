@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 NVIDIA = 0x10DE
+_AMPERE = 7
 
 
 class Engines(NamedTuple):
@@ -34,6 +35,14 @@ class Profile:
     multiprocessors: int
     engines: Engines
 
+    @property
+    def media(self) -> bool:
+        """A GPU has one set of media engines, for one instance of any such profile."""
+        return self.name.endswith("+me")
+
+    def multiprocessors_of(self, slices: int) -> int:
+        return self.multiprocessors * slices // self.shape.slices
+
 
 @dataclass(frozen=True)
 class Switch:
@@ -57,6 +66,22 @@ class Model:
     fabric: bool = False
     profiles: tuple[Profile, ...] = ()
 
+    @property
+    def slices(self) -> int:
+        return max((profile.shape.slices for profile in self.profiles), default=0)
+
+    @property
+    def memory_slices(self) -> int:
+        return max((profile.shape.size for profile in self.profiles), default=0)
+
+    @property
+    def stores_mig_mode(self) -> bool:
+        """Ampere does, so its mode outlasts a reboot, and only a reset changes it."""
+        return bool(self.profiles) and self.architecture == _AMPERE
+
+    def profile(self, name: str) -> Profile:
+        return next(profile for profile in self.profiles if profile.name == name)
+
 
 _1G = Shape(index=0, id=19, slices=1, starts=(0, 1, 2, 3, 4, 5, 6), size=1, limit=7)
 _1G_MEDIA = Shape(index=7, id=20, slices=1, starts=(0, 1, 2, 3, 4, 5, 6), size=1, limit=1)
@@ -65,6 +90,12 @@ _2G = Shape(index=1, id=14, slices=2, starts=(0, 2, 4), size=2, limit=3)
 _3G = Shape(index=2, id=9, slices=3, starts=(0, 4), size=4, limit=2)
 _4G = Shape(index=3, id=5, slices=4, starts=(0,), size=4, limit=1)
 _7G = Shape(index=4, id=0, slices=7, starts=(0,), size=8, limit=1)
+
+_A30_1G = Shape(index=0, id=14, slices=1, starts=(0, 1, 2, 3), size=1, limit=4)
+_A30_1G_MEDIA = Shape(index=7, id=21, slices=1, starts=(0, 1, 2, 3), size=1, limit=1)
+_A30_2G = Shape(index=1, id=5, slices=2, starts=(0, 2), size=2, limit=2)
+_A30_2G_MEDIA = Shape(index=8, id=6, slices=2, starts=(0, 2), size=2, limit=1)
+_A30_4G = Shape(index=3, id=0, slices=4, starts=(0,), size=4, limit=1)
 
 MODELS = {
     "t4": Model(
@@ -88,6 +119,24 @@ MODELS = {
         architecture=8,
         vbios="95.04.29.00.07",
         machine="Google Compute Engine",
+    ),
+    "a30": Model(
+        name="NVIDIA A30",
+        device_id=0x20B7,
+        subsystem_id=0x1532,
+        memory_mib=24576,
+        reserved_mib=411,
+        capability=(8, 0),
+        architecture=7,
+        vbios="92.00.66.00.04",
+        machine="PowerEdge R750xa",
+        profiles=(
+            Profile("1g.6gb", _A30_1G, 5952, 14, Engines(1, 0, 0, 0, 0)),
+            Profile("1g.6gb+me", _A30_1G_MEDIA, 5952, 14, Engines(1, 1, 0, 1, 1)),
+            Profile("2g.12gb", _A30_2G, 11968, 28, Engines(2, 2, 0, 0, 0)),
+            Profile("2g.12gb+me", _A30_2G_MEDIA, 11968, 28, Engines(2, 2, 0, 1, 1)),
+            Profile("4g.24gb", _A30_4G, 24000, 56, Engines(4, 4, 0, 1, 1)),
+        ),
     ),
     "a100": Model(
         name="NVIDIA A100-SXM4-40GB",

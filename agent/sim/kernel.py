@@ -41,6 +41,10 @@ def show_modules(tree: Tree, state: State) -> None:
         live.show_devices(procfs.devices(state))
     else:
         tree.write("/proc/devices", procfs.devices(state))
+    show_driver_files(tree, state)
+
+
+def show_driver_files(tree: Tree, state: State) -> None:
     tree.owned_by("modules").mirror(procfs.driver_files(state) | sysfs.module_files(state))
 
 

@@ -1,34 +1,101 @@
-"""MIG layouts: where instances sit on a GPU, and the capability nodes that guard them."""
+"""The rules of MIG: where instances may sit on a GPU, and the capability nodes that guard them."""
 
 import uuid
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from agent.errors import UsageError
-from agent.sim.choices import one_of
 from agent.sim.hardware import Profile
-from agent.sim.state import Gpu, MigDevice
+from agent.sim.state import Gpu, MigDevice, MigInstance
 
-MAX_DEVICES = 7
-MEMORY_SLICES = 8
 GPU_INSTANCE_IDS = 15
 COMPUTE_INSTANCE_IDS = 8
 CONFIG_MINOR, MONITOR_MINOR = 1, 2
+COMPUTE_SLICES = (1, 2, 3, 4, 7)  # By compute profile, whose id is its index.
+
+Placed = tuple[Profile, int]  # A GPU instance's profile, and its first memory slice.
 
 
-def lay_out(gpu: Gpu, names: Sequence[str] | None) -> list[MigDevice] | None:
-    """The devices of a layout, in the order given. Those that the GPU has stay put where they can."""
-    if names is None:
-        return None
-    known = {profile.name: profile for profile in gpu.spec.profiles}
-    if not known:
-        raise UsageError(f"GPU {gpu.index} ({gpu.name}) has no MIG. The models a100 and h100 do.")
-    profiles = [known[one_of(name, known, f"{gpu.model} MIG profile")] for name in names]
-    too_many = any(count > profile.shape.limit for profile, count in Counter(profiles).items())
-    starts = None if too_many else _place(gpu, profiles, frozenset())
-    if starts is None:
-        raise UsageError(f"{', '.join(names)} do not fit on GPU {gpu.index} ({gpu.name}) together.")
-    return [_device(gpu, profile, start) for profile, start in zip(profiles, starts, strict=True)]
+def placed(gpu: Gpu) -> list[Placed]:
+    return [(gpu.spec.profile(instance.profile), instance.start) for instance in gpu.instances]
+
+
+def free_starts(profile: Profile, others: Sequence[Placed]) -> list[int]:
+    """Where one more instance of a profile can go."""
+    rivals = [other for other, _ in others if other == profile or (other.media and profile.media)]
+    if len(rivals) >= profile.shape.limit:
+        return []
+    taken = {start + offset for other, start in others for offset in range(other.shape.size)}
+    return [at for at in profile.shape.starts if taken.isdisjoint(range(at, at + profile.shape.size))]
+
+
+def capacity(gpu: Gpu, profile: Profile) -> int:
+    others = placed(gpu)
+    while starts := free_starts(profile, others):
+        others.append((profile, starts[0]))
+    return len(others) - len(gpu.instances)
+
+
+def best_start(gpu: Gpu, profile: Profile) -> int | None:
+    """The driver's own choice: the start that leaves the most others open."""
+    others = placed(gpu)
+
+    def left_open(start: int) -> int:
+        return sum(len(free_starts(other, [*others, (profile, start)])) for other in gpu.spec.profiles)
+
+    return max(free_starts(profile, others), key=left_open, default=None)
+
+
+def compute_sizes(profile: Profile) -> list[int]:
+    """The slices that a compute instance can have in a GPU instance."""
+    whole = profile.shape.slices
+    return [slices for slices in COMPUTE_SLICES if slices == whole or 2 * slices <= whole + 1]
+
+
+def device_name(profile: Profile, slices: int) -> str:
+    return profile.name if slices == profile.shape.slices else f"{slices}c.{profile.name}"
+
+
+def free_slices(gpu: Gpu, instance: MigInstance) -> int:
+    whole = gpu.spec.profile(instance.profile).shape.slices
+    return whole - sum(device.slices for device in gpu.devices_in(instance))
+
+
+def add_instance(gpu: Gpu, profile: Profile, start: int) -> MigInstance:
+    # Ids number a binary tree over the memory slices: 0 is all of them, 1 and 2 the halves, and so on.
+    number = (gpu.spec.memory_slices + start) // profile.shape.size - 1
+    gpu.instances.append(instance := MigInstance(profile.name, start, number, gpu.next_serial()))
+    return instance
+
+
+def add_device(gpu: Gpu, instance: MigInstance, slices: int) -> MigDevice:
+    """All devices get new indices, in the order of their ids."""
+    taken = {device.compute_instance for device in gpu.devices_in(instance)}
+    number = min(set(range(COMPUTE_INSTANCE_IDS)) - taken)
+    name = device_name(gpu.spec.profile(instance.profile), slices)
+    place = f"{gpu.uuid}/{name}/{instance.start}" + (f"/{number}" if number else "")
+    identity = f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, place)}"
+    device = MigDevice(name, instance.start, identity, instance.id, number, slices, gpu.next_serial())
+    renumber(
+        gpu, sorted([*(gpu.mig or ()), device], key=lambda one: (one.gpu_instance, one.compute_instance))
+    )
+    return device
+
+
+def renumber(gpu: Gpu, devices: Sequence[MigDevice]) -> None:
+    gpu.mig = [replace(device, index=index) for index, device in enumerate(devices)]
+
+
+def start_afresh(gpu: Gpu, *, enabled: bool) -> None:
+    """No instances, and no change of mode outstanding."""
+    gpu.mig, gpu.instances, gpu.pending_mig = [] if enabled else None, [], None
+
+
+def lose_driver(gpu: Gpu, *, reboot: bool) -> None:
+    """Ampere stores its mode on the card; later GPUs leave it to the module."""
+    if gpu.mig_needs == "reboot" and not reboot:
+        gpu.mig, gpu.instances = None if gpu.mig is None else [], []
+    else:
+        start_afresh(gpu, enabled=gpu.spec.stores_mig_mode and gpu.next_mig_mode)
 
 
 def capability_minor(gpu_minor: int, gpu_instance: int, compute_instance: int | None = None) -> int:
@@ -44,20 +111,9 @@ def capability_minors(gpu: Gpu, device: MigDevice) -> tuple[int, int]:
     )
 
 
-def _place(gpu: Gpu, profiles: list[Profile], taken: frozenset[int]) -> list[int] | None:
-    if not profiles:
-        return []
-    first, *rest = profiles
-    present = {device.start for device in gpu.mig or () if device.profile == first.name}
-    for start in sorted(first.shape.starts, key=lambda start: start not in present):
-        slices = frozenset(range(start, start + first.shape.size))
-        if not slices & taken and (others := _place(gpu, rest, taken | slices)) is not None:
-            return [start, *others]
-    return None
-
-
-def _device(gpu: Gpu, profile: Profile, start: int) -> MigDevice:
-    identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{gpu.uuid}/{profile.name}/{start}")
-    # Ids number a binary tree over the memory slices: 0 is all of them, 1 and 2 the halves, and so on.
-    gpu_instance = (MEMORY_SLICES + start) // profile.shape.size - 1
-    return MigDevice(profile.name, start, f"MIG-{identity}", gpu_instance)
+def capabilities(gpu: Gpu) -> dict[str, int]:
+    """The minor of each instance that exists, by its directory in /proc."""
+    found = {f"gi{instance.id}": capability_minor(gpu.minor, instance.id) for instance in gpu.instances}
+    for device in gpu.mig or ():
+        found[f"gi{device.gpu_instance}/ci{device.compute_instance}"] = capability_minors(gpu, device)[1]
+    return found

@@ -8,17 +8,19 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from agent.errors import AgentError, UsageError
-from agent.sim import daemon, devnodes, elf, kernel, mps, processes, topology, userspace, versions
+from agent.sim import daemon, devnodes, elf, kernel, mps, topology, userspace, versions
 from agent.sim import live as lab
 from agent.sim.choices import gpu_name, one_of
 from agent.sim.controls.health import HealthControls
+from agent.sim.controls.mig import MigControls
 from agent.sim.controls.telemetry import TelemetryControls
+from agent.sim.controls.units import UnitControls
 from agent.sim.controls.workloads import WorkloadControls
 from agent.sim.driver import Driver
-from agent.sim.mig import lay_out
+from agent.sim.layouts import laid_out
 from agent.sim.nvml import HANDLERS
 from agent.sim.nvml.calls import family
-from agent.sim.nvml.codes import Code
+from agent.sim.nvml.codes import checked_code
 from agent.sim.platforms import PLATFORMS
 from agent.sim.state import Fault, Gpu, Installation, Module, State
 from agent.sim.tree import Tree
@@ -26,7 +28,7 @@ from agent.sim.tree import Tree
 _KERNEL = "6.8.0-45-generic"
 
 
-class SimNode(HealthControls, TelemetryControls, WorkloadControls):
+class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, WorkloadControls):
     """A view of a node's directory. Any number of them, in any processes, may change one node."""
 
     @classmethod
@@ -63,7 +65,7 @@ class SimNode(HealthControls, TelemetryControls, WorkloadControls):
         for card in cards:
             card.given_name = gpu_name(name)
         for index, profiles in (mig or {}).items():
-            state.gpu(index).mig = lay_out(state.gpu(index), profiles)
+            state.gpus[index] = laid_out(state.gpu(index), profiles)
         node = cls(root)
         node._require_room(state)
         existed = node.root.exists()
@@ -118,9 +120,9 @@ class SimNode(HealthControls, TelemetryControls, WorkloadControls):
         """Where this process finds a host path, with links followed as the host would."""
         return Tree(self.root, self.state).local(str(host_path))
 
-    def clients(self) -> list[int]:
-        """The other processes that have NVML initialised."""
-        return self._store.holders()
+    def clients(self, index: int | None = None) -> list[int]:
+        """The other processes that have NVML initialised, or those of them that took a GPU's handle."""
+        return self._store.holders(None if index is None else self.state.gpu(index).index)
 
     # The driver
 
@@ -165,20 +167,6 @@ class SimNode(HealthControls, TelemetryControls, WorkloadControls):
                 raise AgentError(f"module nvidia is in use: NVML is initialised in process {holders}.")
             driver.replace_module(None)
 
-    def set_mig(self, index: int, profiles: Sequence[str] | None, *, nodes: bool = True) -> None:
-        """None turns MIG off; an empty list turns it on, with no instances."""
-        with Driver.of(self._store) as driver:
-            state = driver.state
-            gpu = state.gpu(index)
-            layout = lay_out(gpu, profiles)
-            kept = [None] if layout is None else [device.uuid for device in layout]
-            if busy := [process.pid for process in processes.running(gpu) if process.mig not in kept]:
-                raise AgentError(f"GPU {index} is in use: process {busy[0]} runs on a device that would go.")
-            gpu.mig = layout
-            if nodes and state.nodes and state.module:
-                kernel.make_nodes(driver.tree, state)
-            driver.set_module(state.module)
-
     # Faults of NVML itself
 
     def hang(self, index: int | None = None, call: str | None = None) -> None:
@@ -191,7 +179,7 @@ class SimNode(HealthControls, TelemetryControls, WorkloadControls):
 
     def fail(self, call: str | None, code: int | str, index: int | None = None) -> None:
         """Calls return an NVML code, given by number or by a name such as NOT_SUPPORTED."""
-        self._add(Fault("fail", index, call and _checked_call(call), _checked_code(code)))
+        self._add(Fault("fail", index, call and _checked_call(call), checked_code(code)))
 
     def stop_daemon(self) -> None:
         """Calls fail until the node is opened again."""
@@ -242,14 +230,6 @@ class SimNode(HealthControls, TelemetryControls, WorkloadControls):
 
 def _checked_call(call: str) -> str:
     return one_of(family(call), sorted({family(name) for name in HANDLERS}), "NVML function")
-
-
-def _checked_code(code: int | str) -> int:
-    if isinstance(code, str) and not code.isdecimal():
-        return Code[one_of(code.upper().removeprefix("NVML_ERROR_"), list(Code.__members__)[1:], "NVML code")]
-    if not 0 < int(code) <= Code.UNKNOWN:
-        raise UsageError(f"NVML's error codes go from 1 to {Code.UNKNOWN}, and {code} is not one.")
-    return int(code)
 
 
 def _checked_clique(clique: str | None, gpus: list[Gpu]) -> str | None:

@@ -24,11 +24,8 @@ def driver_files(state: State) -> dict[str, str]:
     }
     for gpu in state.gpus:
         files[f"{_DRIVER}/gpus/{gpu.bus_id}/information"] = _information(gpu)
-        for device in gpu.mig or ():
-            directory = f"{_DRIVER}/capabilities/gpu{gpu.minor}/mig/gi{device.gpu_instance}"
-            outer, inner = mig.capability_minors(gpu, device)
-            files[f"{directory}/access"] = _capability(outer, 0o444)
-            files[f"{directory}/ci{device.compute_instance}/access"] = _capability(inner, 0o444)
+        for directory, minor in mig.capabilities(gpu).items():
+            files[f"{_DRIVER}/capabilities/gpu{gpu.minor}/mig/{directory}/access"] = _capability(minor, 0o444)
     return files
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from agent.sim import systemd
 from agent.sim.daemon import STOP, WAKE
 from agent.sim.driver import Driver
 from agent.sim.nvml.calls import Call, Process
@@ -58,6 +59,8 @@ class Server:
             case [name] if name == WAKE:
                 wake_waiters()
                 return Code.SUCCESS
+            case ["systemctl"]:
+                return self._systemctl(caller)
             case [name] if name != STOP:
                 return Call(request, caller, process, self._follower).run()
             case _ if caller.uid not in (0, os.geteuid()):
@@ -68,6 +71,16 @@ class Server:
             case [_stop]:
                 os._exit(0)
         return Code.FUNCTION_NOT_FOUND
+
+    def _systemctl(self, caller: Caller) -> int:
+        arguments = caller.command_line()
+        outcome = systemd.Outcome(1, errors="Access denied\n")
+        if caller.uid in (0, os.geteuid()):
+            with self._store.edit() as state:
+                outcome = systemd.systemctl(state, arguments)
+        caller.print(1, outcome.output)
+        caller.print(2, outcome.errors)
+        return outcome.status
 
 
 if __name__ == "__main__":

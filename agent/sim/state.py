@@ -11,14 +11,27 @@ from agent.sim.health import Health
 
 
 @dataclass(frozen=True)
-class MigDevice:
-    """A GPU instance, filled by one compute instance."""
+class MigInstance:
+    """A GPU instance."""
 
     profile: str
     start: int
+    id: int
+    serial: int = field(compare=False)  # Tells it from an earlier one in its place.
+
+
+@dataclass(frozen=True)
+class MigDevice:
+    """A compute instance, in its GPU instance."""
+
+    profile: str  # Such as 1c.3g.20gb, or 3g.20gb if it fills the GPU instance.
+    start: int  # Of the GPU instance.
     uuid: str
     gpu_instance: int
-    compute_instance: int = 0
+    compute_instance: int
+    slices: int
+    serial: int = field(compare=False)
+    index: int = field(default=0, compare=False)  # NVML's.
 
 
 class ComputeMode(IntEnum):
@@ -66,6 +79,11 @@ class Gpu:
     hidden: bool = False  # From NVML, though it is on the bus.
     health: Health = field(default_factory=Health)
     mig: list[MigDevice] | None = None  # None while MIG is off.
+    instances: list[MigInstance] = field(default_factory=list)
+    pending_mig: bool | None = None  # The other mode, while it waits for a reset.
+    mig_needs: str = "nothing"  # What a new mode waits for, even on an idle GPU.
+    serials: int = field(default=0, compare=False)
+    resets: int = field(default=0, compare=False)
     compute_mode: int = ComputeMode.DEFAULT
     processes: list[GpuProcess] = field(default_factory=list)
     telemetry: Telemetry = field(default_factory=Telemetry)
@@ -84,8 +102,22 @@ class Gpu:
         """Whether its NVLinks lead anywhere."""
         return self.on_nvswitch or self.bridged_to is not None
 
+    @property
+    def next_mig_mode(self) -> bool:
+        return self.mig is not None if self.pending_mig is None else self.pending_mig
+
+    def next_serial(self) -> int:
+        self.serials += 1
+        return self.serials
+
+    def instance_of(self, device: MigDevice) -> MigInstance:
+        return next(instance for instance in self.instances if instance.id == device.gpu_instance)
+
+    def devices_in(self, instance: MigInstance) -> list[MigDevice]:
+        return [device for device in self.mig or () if device.gpu_instance == instance.id]
+
     def profile(self, device: MigDevice) -> Profile:
-        return next(profile for profile in self.spec.profiles if profile.name == device.profile)
+        return self.spec.profile(self.instance_of(device).profile)
 
     def mig_device(self, position: int) -> MigDevice:
         if self.mig and 0 <= position < len(self.mig):
@@ -103,6 +135,7 @@ class Gpu:
     def from_json(cls, fields: dict[str, Any]) -> "Gpu":
         nested: dict[str, Any] = {
             "mig": fields["mig"] and [MigDevice(**device) for device in fields["mig"]],
+            "instances": [MigInstance(**instance) for instance in fields["instances"]],
             "health": Health(**fields["health"]),
             "telemetry": Telemetry(**fields["telemetry"]),
             "processes": [GpuProcess(**process) for process in fields["processes"]],
@@ -133,6 +166,28 @@ class Fault:
 
 
 @dataclass
+class MigFault:
+    """Strikes one of the calls that change MIG, by its number in their log."""
+
+    kind: str  # fail, fail-onwards, hang-before or hang-after.
+    call: int
+    code: int = 0
+    struck: bool = False  # Of a hang.
+
+    def strikes(self, kind: str, call: int) -> bool:
+        return (self.kind, self.call) == (kind, call)
+
+
+@dataclass
+class Unit:
+    """A service of the host."""
+
+    active: bool
+    enabled: bool
+    holds_gpus: bool = False
+
+
+@dataclass
 class State:
     platform: str
     version: str  # Of the driver that was asked for last, installed or not.
@@ -146,6 +201,10 @@ class State:
     nodes: bool = False  # Whether the node's boot scripts keep device nodes up to date.
     installations: list[Installation] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    mig_faults: list[MigFault] = field(default_factory=list)
+    mig_calls: int = 0
+    units: dict[str, Unit] = field(default_factory=dict)
+    systemctl_commands: list[list[str]] = field(default_factory=list)
     logged: int = 0  # Records in the kernel log.
     mounts: list[str] = field(default_factory=list)
     owners: dict[str, str] = field(default_factory=dict)  # See `Tree`.
@@ -176,5 +235,7 @@ class State:
             "module": fields["module"] and Module(**fields["module"]),
             "installations": [Installation(**installation) for installation in fields["installations"]],
             "faults": [Fault(**fault) for fault in fields["faults"]],
+            "mig_faults": [MigFault(**fault) for fault in fields["mig_faults"]],
+            "units": {name: Unit(**unit) for name, unit in fields["units"].items()},
         }
         return cls(**fields | nested)

@@ -14,8 +14,9 @@ from agent.errors import AgentError, UsageError
 from agent.sim.state import State
 
 STATE_DIRECTORY = "/var/lib/gpu-sim"  # Also in native/wire.h, as are the socket's and holders' names.
-FORMAT = 4
+FORMAT = 5
 
+_HOLD_BITS = 58  # As in native/wire.h.
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -26,12 +27,14 @@ class Store:
         self.file = self.directory / "state.json"
         self.socket = self.directory / "nvml.sock"
         self.events = self.directory / "events.jsonl"
+        self.mig_log = self.directory / "mig-calls.log"
         self._holders = self.directory / "holders"
 
     def initialise(self, state: State) -> None:
         self.directory.mkdir(parents=True)
         self._holders.touch()
         self.events.touch()
+        self.mig_log.touch()
         self._save(state)
 
     def load(self) -> State:
@@ -72,11 +75,11 @@ class Store:
         draft.write_text(json.dumps({"format": FORMAT, **vars(state)}, default=vars))
         draft.replace(self.file)
 
-    def holders(self) -> list[int]:
-        """The processes that have NVML initialised: each has locked one byte of a file."""
+    def holders(self, gpu: int | None = None) -> list[int]:
+        """Who has NVML initialised, or a GPU's handle too: each has locked one byte of a file."""
         pids = set()
-        end_of_file = 2**63 - 1
-        ranges = [(0, end_of_file)]
+        part = 0 if gpu is None else 1 + gpu
+        ranges = [(part << _HOLD_BITS, (part + 1) << _HOLD_BITS)]
         with self._holders.open("rb") as file:
             while ranges:
                 start, end = ranges.pop()

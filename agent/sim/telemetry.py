@@ -26,6 +26,7 @@ class Envelope(NamedTuple):
 ENVELOPES = {
     "t4": Envelope((300, 1590), (405, 5000), (33, 74), (10, 70), 3, hbm=False),
     "l4": Envelope((210, 2040), (405, 6251), (36, 76), (16, 72), 4, hbm=False),
+    "a30": Envelope((210, 1440), (1215, 1215), (30, 70), (28, 165), 4, hbm=True),
     "a100": Envelope((210, 1410), (1215, 1215), (30, 68), (52, 400), 4, hbm=True),
     "h100": Envelope((345, 1980), (2619, 2619), (29, 70), (70, 700), 5, hbm=True, gpm=True),
 }

@@ -16,13 +16,15 @@ from agent.sim.nvml.codes import MESSAGES
 SOURCES = Path(__file__).with_name("native")
 
 _LIBRARY = "client.c -shared -fPIC -fvisibility=hidden -Wl,--as-needed -pthread -ldl"
+_BARE = "-static -nostdlib -ffreestanding -fno-stack-protector"
 _RECIPES = {
     "nvml": f"nvml.c {_LIBRARY} -Wl,-soname,libnvidia-ml.so.1",
     "cuda": f"cuda.c {_LIBRARY} -Wl,-soname,libcuda.so.1",
     "smi": "smi.c -Wl,--as-needed -ldl",
     "mps": "mps.c",
     "inert": "inert.c",
-    "modprobe": "modprobe.c -static -nostdlib -ffreestanding -fno-stack-protector",
+    "modprobe": f"modprobe.c {_BARE}",
+    "systemctl": f"systemctl.c {_BARE}",
 }
 
 

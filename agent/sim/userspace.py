@@ -18,6 +18,7 @@ def install_system(tree: Tree, state: State) -> None:
         tree.directory("/run")
         tree.link("/var/run", "../run")
     tree.write("/sbin/modprobe", toolchain.compiled("modprobe"), 0o755)
+    tree.write("/usr/bin/systemctl", toolchain.compiled("systemctl"), 0o755)
     tree.directory("/dev")
     tree.directory("/var/lib/kubelet/device-plugins")
 

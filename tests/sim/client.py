@@ -83,10 +83,21 @@ def serve():
             metric.metricId = number
         return [-one.nvmlReturn or one.value for one in pynvml.nvmlGpmMetricsGet(request).metrics[: len(ids)]]
 
+    def create(device, profile_id, start, size):
+        placement = pynvml.c_nvmlGpuInstancePlacement_t(start, size)
+        return pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(device, profile_id, ctypes.byref(placement))
+
+    def listed(function, owner, profile_id, kind):
+        array, count = (kind * 8)(), ctypes.c_uint()
+        function(owner, profile_id, array, ctypes.byref(count))
+        return array[: count.value]
+
     *others, pynvml.nvmlLib = map(ctypes.CDLL, sys.argv[1:])
     names = vars(pynvml) | {
         "cuda": others and others[0],
         "ctypes": ctypes,
+        "create": create,
+        "listed": listed,
         "filled": filled,
         "values": values,
         "profiled": profiled,

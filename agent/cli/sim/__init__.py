@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.cli.sim import faults, show, telemetry, workloads
-from agent.errors import AgentError, UsageError
+from agent.cli.sim import faults, mig, show, telemetry, workloads
+from agent.cli.sim.options import words
+from agent.errors import AgentError
 from agent.model.text import printable
 from agent.sim import versions
 from agent.sim.devnodes import EXTRAS
@@ -17,7 +18,6 @@ from agent.sim.platforms import PLATFORMS
 from agent.sim.topology import LINKS, MAX_GPUS
 
 _Action = Callable[[argparse.Namespace], None]
-_LAYOUT_HELP = "profiles such as 3g.20gb,1g.5gb; 'on' for MIG with no instances; 'off'"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     showing = command("show", _show, "Show a node's GPUs, driver and faults")
     showing.add_argument("--json", action="store_true", help="print JSON, for scripts")
     _configure_driver(command("driver", _driver, "Install, upgrade or remove the driver"))
-    mig = command("mig", _mig, "Set the MIG layout of a GPU")
-    mig.add_argument("gpu", type=int, metavar="GPU", help="its index")
-    mig.add_argument("layout", nargs="+", metavar="LAYOUT", help=_LAYOUT_HELP)
+    mig.configure_layout(command("mig", mig.layout, "Set the MIG layout of a GPU"))
+    mig.configure_mode(command("mig-mode", mig.mode, "Say what an Ampere GPU needs to change its MIG mode"))
+    mig.configure_unit(command("unit", mig.unit, "Declare a service of the host, for systemctl"))
     workloads.configure_process(command("process", workloads.process, "Add or remove a GPU's process"))
     workloads.configure_compute_mode(command("compute-mode", workloads.compute_mode, "Set a compute mode"))
     telemetry.configure_telemetry(command("telemetry", telemetry.telemetry, "Show or set a GPU's readings"))
@@ -105,7 +105,7 @@ def _configure_driver(parser: argparse.ArgumentParser) -> None:
 
 
 def _create(arguments: argparse.Namespace) -> None:
-    models = _words(arguments.model)
+    models = words(arguments.model)
     node = SimNode.create(
         arguments.root,
         model=models if len(models) > 1 else arguments.model,
@@ -114,8 +114,8 @@ def _create(arguments: argparse.Namespace) -> None:
         driver=arguments.driver,
         installed=not arguments.no_driver,
         links=arguments.links,
-        extras=_words(arguments.extras),
-        mig={index: layout for index, layout in map(_assignment, arguments.mig) if layout is not None},
+        extras=words(arguments.extras),
+        mig={index: layout for index, layout in map(mig.assignment, arguments.mig) if layout is not None},
         clique=arguments.clique,
         machine=arguments.machine,
         name=arguments.name,
@@ -153,28 +153,7 @@ def _driver(arguments: argparse.Namespace) -> None:
     show.print_driver(node)
 
 
-def _mig(arguments: argparse.Namespace) -> None:
-    node = SimNode.open(arguments.root)
-    node.set_mig(arguments.gpu, _layout(",".join(arguments.layout)))
-    print(f"GPU {arguments.gpu}: {show.describe_mig(node.gpus[arguments.gpu]) or 'MIG off'}")
-
-
 def _destroy(arguments: argparse.Namespace) -> None:
     node = SimNode.open(arguments.root)
     node.destroy()
     print(f"Destroyed the simulated node at {printable(str(node.root))}")
-
-
-def _words(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
-def _layout(text: str) -> list[str] | None:
-    return {"off": None, "on": []}.get(text.lower(), _words(text))
-
-
-def _assignment(text: str) -> tuple[int, list[str] | None]:
-    index, equals, layout = text.partition("=")
-    if not (equals and index.isdecimal()):
-        raise UsageError(f"--mig takes a GPU's index and its layout, such as 0=3g.20gb,1g.5gb; not {text!r}.")
-    return int(index), _layout(layout)

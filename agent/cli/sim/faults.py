@@ -48,6 +48,13 @@ def configure_fault(parser: argparse.ArgumentParser) -> None:
     for child in (hang, crash, fail):
         child.add_argument("--gpu", type=int, help="only calls for this GPU")
         child.add_argument("--call", metavar="FUNCTION", help="only this function, such as nvmlDeviceGetName")
+    fail_mig = kind("fail-mig", "One of the coming calls that change MIG returns an error")
+    hang_mig = kind("hang-mig", "One of the coming calls that change MIG blocks")
+    for child in (fail_mig, hang_mig):
+        child.add_argument("nth", type=int, metavar="N", help="which of them, from 1")
+    fail_mig.add_argument("code", nargs="?", default="UNKNOWN", metavar="CODE", help="(default: UNKNOWN)")
+    fail_mig.add_argument("--onwards", action="store_true", help="and so does every later one")
+    hang_mig.add_argument("--after", action="store_true", help="once it has taken effect")
     kind("clear", "End all faults")
 
 
@@ -80,6 +87,10 @@ def fault(arguments: argparse.Namespace) -> None:
             node.crash(arguments.gpu, arguments.call)
         case "fail":
             node.fail(arguments.call, arguments.code, arguments.gpu)
+        case "fail-mig":
+            node.fail_mig_call(arguments.nth, arguments.code, onwards=arguments.onwards)
+        case "hang-mig":
+            node.hang_mig_call(arguments.nth, after=arguments.after)
         case "clear":
             node.clear_faults()
     show.print_faults(node)

@@ -20,8 +20,12 @@ def add_gpu(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("gpu", type=int, metavar="GPU", help="its index")
 
 
-def assignments(words: list[str]) -> dict[str, str]:
-    for word in words:
+def words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def assignments(texts: list[str]) -> dict[str, str]:
+    for word in texts:
         if "=" not in word:
             raise UsageError(f"{word!r} has no value. Write NAME=VALUE.")
-    return dict(word.split("=", 1) for word in words)
+    return dict(word.split("=", 1) for word in texts)

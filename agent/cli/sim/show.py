@@ -8,7 +8,7 @@ from agent.sim.mps import MpsDaemon
 from agent.sim.node import SimNode
 from agent.sim.platforms import PLATFORMS
 from agent.sim.processes import running
-from agent.sim.state import ComputeMode, Fault, Gpu
+from agent.sim.state import ComputeMode, Fault, Gpu, MigFault
 
 
 def report(node: SimNode) -> dict[str, Any]:
@@ -26,6 +26,10 @@ def report(node: SimNode) -> dict[str, Any]:
         "clique": state.clique,
         "gpus": [{"name": gpu.name, **asdict(replace(gpu, processes=running(gpu)))} for gpu in state.gpus],
         "faults": [asdict(fault) for fault in state.faults],
+        "mig_faults": [asdict(fault) for fault in state.mig_faults],
+        "mig_calls": [call._asdict() for call in node.mig_calls()],
+        "units": {name: asdict(unit) for name, unit in state.units.items()},
+        "systemctl_commands": state.systemctl_commands,
         "clients": node.clients(),
         "mps": [asdict(daemon) for daemon in node.mps_daemons()],
     }
@@ -38,6 +42,7 @@ def print_node(node: SimNode) -> None:
     print(f"Clients    {', '.join(map(str, node.clients())) or 'none'}")
     for daemon in node.mps_daemons():
         print(f"MPS        {_describe_mps(daemon)}")
+    print_units(node)
     print_faults(node)
     if state.gpus:
         width = max(len(printable(gpu.name)) for gpu in state.gpus)
@@ -64,10 +69,17 @@ def print_driver(node: SimNode) -> None:
     print(f"Libraries  {'; '.join(places) or 'none'}")
 
 
+def print_units(node: SimNode) -> None:
+    for name, unit in node.state.units.items():
+        holding = ", holds the GPUs" * unit.holds_gpus
+        print(f"Unit       {name}: {f'active{holding}' if unit.active else 'inactive'}")
+
+
 def print_faults(node: SimNode) -> None:
     state = node.state
     faults = [f"GPU {gpu.index} {ailment}" for gpu in state.gpus for ailment in _ailments(gpu)]
-    print(f"Faults     {'; '.join([*faults, *map(_describe_fault, state.faults)]) or 'none'}")
+    faults += [*map(_describe_fault, state.faults), *map(_describe_mig_fault, state.mig_faults)]
+    print(f"Faults     {'; '.join(faults) or 'none'}")
 
 
 def _ailments(gpu: Gpu) -> list[str]:
@@ -82,10 +94,27 @@ def _describe_fault(fault: Fault) -> str:
     return f"{fault.call or 'every call'}{'' if fault.gpu is None else f' for GPU {fault.gpu}'} {effect}"
 
 
+def _describe_mig_fault(fault: MigFault) -> str:
+    effect = {
+        "fail": f"returns {fault.code}",
+        "fail-onwards": f"and all later ones return {fault.code}",
+        "hang-before": "hangs before it takes effect",
+        "hang-after": "hangs after it takes effect",
+    }
+    return f"MIG call {fault.call} {effect[fault.kind]}"
+
+
 def describe_mig(gpu: Gpu) -> str | None:
+    notes = []
+    if gpu.pending_mig is not None:
+        notes.append(f"{'on' if gpu.pending_mig else 'off'} is pending")
+    if gpu.mig_needs != "nothing":
+        notes.append(f"a new mode needs a {gpu.mig_needs}")
     if gpu.mig is None:
-        return None
-    return f"MIG on: {', '.join(device.profile for device in gpu.mig) or 'no instances'}"
+        return "; ".join(["MIG off", *notes]) if notes else None
+    names = [device.profile for device in gpu.mig]
+    names += [f"0c.{instance.profile}" for instance in gpu.instances if not gpu.devices_in(instance)]
+    return "; ".join([f"MIG on: {', '.join(names) or 'no instances'}", *notes])
 
 
 def _details(gpu: Gpu) -> list[str]:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from agent.errors import AgentError, UsageError
-from agent.sim import daemon, journal, kernel, kmsg, mps, processes, signals, xids
+from agent.sim import daemon, journal, kernel, kmsg, mps, processes, resets, signals, xids
 from agent.sim.choices import member, number, one_of
 from agent.sim.controls.base import Controls
 from agent.sim.driver import Driver
 from agent.sim.health import Health, Recovery
 from agent.sim.journal import Event, EventType
+from agent.sim.mig import lose_driver
 from agent.sim.state import Gpu
 
 ROUTES = ("both", "event", "log")
@@ -154,9 +155,10 @@ class HealthControls(Controls):
                 raise AgentError(f"GPU {index} cannot be reset, since no driver reaches it.")
             if busy := processes.running(gpu):
                 raise AgentError(f"GPU {index} cannot be reset, since process {busy[0].pid} uses it.")
-            if gpu.health.recovery_action:
-                incident.events.append(Event(index, EventType.RECOVERY_ACTION, Recovery.NONE))
-            gpu.health = gpu.health.after_reset()
+            if gpu.mig_needs == "reboot":
+                raise AgentError(f"GPU {index} cannot be reset, since it is passed through. Reboot the node.")
+            incident.events += resets.reset(gpu)
+            incident.driver.set_module(state.module)
             if marker:
                 incident.lines.append(xids.RESET_MARKER.format(uuid=gpu.uuid))
                 incident.priority = kmsg.FROM_USER_SPACE
@@ -168,6 +170,9 @@ class HealthControls(Controls):
             _end_faults(driver)
             for gpu in driver.state.gpus:
                 gpu.health = gpu.health.after_reboot()
+                lose_driver(gpu, reboot=True)
+            for unit in driver.state.units.values():
+                unit.active = unit.enabled
             driver.replace_module(driver.state.module)
             kernel.reboot(driver.tree, driver.state)
 
@@ -212,6 +217,7 @@ def _advise(incident: _Incident, gpu: Gpu, action: int) -> None:
 
 def _end_faults(driver: Driver) -> None:
     driver.state.faults.clear()
+    driver.state.mig_faults.clear()
     for gpu in driver.state.gpus:
         gpu.lost = gpu.hidden = False
     kernel.show_bus(driver.tree, driver.state)

@@ -28,6 +28,8 @@ EXPORT char gpuSimDriverVersion[32] = "@DRIVER_VERSION@";
 static char state_directory[PATH_MAX];
 static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
 static int idle[MAX_IDLE], idle_count;
+static int holders = -1;
+static off_t own_byte;
 
 static void lock_pool(void) { pthread_mutex_lock(&pool_lock); }
 static void unlock_pool(void) { pthread_mutex_unlock(&pool_lock); }
@@ -60,17 +62,21 @@ __attribute__((constructor)) static void find_node(void) {
 
 static int open_state_directory(void) { return open(state_directory, O_PATH | O_DIRECTORY | O_CLOEXEC); }
 
+static void hold_range(off_t range) {
+    fcntl(holders, F_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = range << HOLD_BITS | own_byte, .l_len = 1});
+}
+
 /* A record lock: the kernel names its owner, and lifts it the instant that the owner dies. Each
  * holder locks a byte of its own, so that all of them can be listed. */
 int hold_driver(void) {
     int directory = open_state_directory();
     if (directory < 0) return -1;
-    int holders = openat(directory, HOLDERS_NAME, O_RDONLY | O_CLOEXEC);
+    holders = openat(directory, HOLDERS_NAME, O_RDONLY | O_CLOEXEC);
     close(directory);
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    struct flock byte = {.l_type = F_RDLCK, .l_start = now.tv_sec * 1000000000LL + now.tv_nsec, .l_len = 1};
-    if (holders >= 0) fcntl(holders, F_SETLK, &byte);
+    own_byte = now.tv_sec * 1000000000LL + now.tv_nsec;
+    hold_range(0);
     return holders;
 }
 
@@ -146,6 +152,7 @@ static bool follow_steps(int connection, int *code) {
             case STAT_DEVICE: tell_number(connection, device_number(bytes)); break;
             case CAN_LOAD: tell_number(connection, dlopen(bytes, RTLD_LAZY) != NULL); break;
             case READ_BYTES: tell(connection, address, number_at(bytes)); break;
+            case HOLD_GPU: hold_range(1 + step.operand); break;
             case CRASH: crash();
             }
         }

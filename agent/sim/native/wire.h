@@ -6,6 +6,7 @@
 #define SOCKET_NAME "nvml.sock"
 #define HOLDERS_NAME "holders"
 #define PACKET_SIZE 8192
+#define HOLD_BITS 58 /* The holders' file has a range of this size for the driver, and then one for each GPU. */
 
 struct request {
     char call[64];
@@ -29,4 +30,5 @@ enum action {
     CAN_LOAD,    /* Send whether the loader finds the library that the bytes name. */
     CRASH,
     READ_BYTES, /* Send as many bytes from the address `operand` as the 32 bits that follow say. */
+    HOLD_GPU,   /* Mark the process as using the GPU `operand`, for as long as it uses the driver. */
 };

@@ -1,6 +1,19 @@
 """NVML's behaviour. To add a function, write its handler in one of these modules: the library exports it."""
 
-from agent.sim.nvml import devices, events, fields, gpm, health, instances, links, sensors, system, workloads
+from agent.sim.nvml import (
+    devices,
+    events,
+    fields,
+    gpm,
+    health,
+    instances,
+    links,
+    partitioning,
+    profiles,
+    sensors,
+    system,
+    workloads,
+)
 from agent.sim.nvml.calls import HANDLERS
 
 __all__ = [
@@ -13,6 +26,8 @@ __all__ = [
     "health",
     "instances",
     "links",
+    "partitioning",
+    "profiles",
     "sensors",
     "system",
     "workloads",

@@ -122,6 +122,10 @@ class Call:
         if self.state.module.version != self.request.version:
             raise NvmlError(Code.LIB_RM_VERSION_MISMATCH)
 
+    def require_root(self) -> None:
+        if self.caller.uid not in (0, os.geteuid()):  # The owner of a scratch tree is its root.
+            raise NvmlError(Code.NO_PERMISSION)
+
     def reach(self, gpu: Gpu) -> None:
         """Talk to a GPU, and meet whatever is wrong with it."""
         self._suffer_faults(gpu.index)

@@ -2,6 +2,9 @@
 
 from enum import IntEnum
 
+from agent.errors import UsageError
+from agent.sim.choices import one_of
+
 
 class Code(IntEnum):
     SUCCESS = 0
@@ -39,3 +42,11 @@ class NvmlError(Exception):
 
     def __init__(self, code: int) -> None:
         self.code = code
+
+
+def checked_code(code: int | str) -> int:
+    if isinstance(code, str) and not code.isdecimal():
+        return Code[one_of(code.upper().removeprefix("NVML_ERROR_"), list(Code.__members__)[1:], "NVML code")]
+    if not 0 < int(code) <= Code.UNKNOWN:
+        raise UsageError(f"NVML's error codes go from 1 to {Code.UNKNOWN}, and {code} is not one.")
+    return int(code)

@@ -27,7 +27,7 @@ def uuid(call: Call, device: Device, text: Out, room: int) -> None:
 def index(call: Call, device: Device, number: Out) -> None:
     gpu = device.gpu
     if device.mig:
-        number.put_uint((gpu.mig or []).index(device.mig))
+        number.put_uint(device.mig.index)
     else:
         number.put_uint(sum(other.index < gpu.index for other in call.state.counted_gpus))
 

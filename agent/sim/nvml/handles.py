@@ -1,12 +1,18 @@
 """Handles. Each spells out what it names, so it outlives the daemon but not its MIG instance."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import TypeVar
 
+from agent.sim.hardware import Profile
 from agent.sim.nvml.codes import Code, NvmlError
-from agent.sim.state import Gpu, MigDevice, State
+from agent.sim.state import Gpu, MigDevice, MigInstance, State
 
 NO_INSTANCE = 0xFFFFFFFF, 0xFFFFFFFF  # In place of the ids of a GPU instance and its compute instance.
+
+
+# The top byte. It puts every handle outside the address space, where Go's collector ignores it.
+_DEVICE, _GPU_INSTANCE, _COMPUTE_INSTANCE, EVENT_SET, GPM_SAMPLE = range(0x51, 0x56)
 
 
 @dataclass(frozen=True)
@@ -18,53 +24,63 @@ class Device:
 
     @property
     def handle(self) -> int:
-        return _handle(_DEVICE, self.gpu, self.mig)
+        return _handle(_DEVICE, self.gpu, self.mig.serial if self.mig else 0)
 
     @classmethod
-    def named_by(cls, handle: int, state: State) -> Self:
-        return cls(*_find(_DEVICE, handle, state))
+    def named_by(cls, handle: int, state: State) -> "Device":
+        gpu = _gpu_of(handle, state)
+        return _find(handle, (cls(gpu, mig) for mig in (None, *(gpu.mig or ()))))
 
 
 @dataclass(frozen=True)
-class _Instance:
-    KIND: ClassVar[int]
+class GpuInstance:
+    gpu: Gpu
+    instance: MigInstance
+
+    @property
+    def handle(self) -> int:
+        return _handle(_GPU_INSTANCE, self.gpu, self.instance.serial)
+
+    @property
+    def profile(self) -> Profile:
+        return self.gpu.spec.profile(self.instance.profile)
+
+    @classmethod
+    def named_by(cls, handle: int, state: State) -> "GpuInstance":
+        gpu = _gpu_of(handle, state)
+        return _find(handle, (cls(gpu, instance) for instance in gpu.instances))
+
+
+@dataclass(frozen=True)
+class ComputeInstance:
     gpu: Gpu
     mig: MigDevice
 
     @property
     def handle(self) -> int:
-        return _handle(self.KIND, self.gpu, self.mig)
+        return _handle(_COMPUTE_INSTANCE, self.gpu, self.mig.serial)
 
     @classmethod
-    def named_by(cls, handle: int, state: State) -> Self:
-        gpu, mig = _find(cls.KIND, handle, state)
-        if mig is None:
-            raise NvmlError(Code.INVALID_ARGUMENT)
-        return cls(gpu, mig)
+    def named_by(cls, handle: int, state: State) -> "ComputeInstance":
+        gpu = _gpu_of(handle, state)
+        return _find(handle, (cls(gpu, mig) for mig in gpu.mig or ()))
 
 
-# The top byte. It puts every handle outside the address space, where Go's collector ignores it.
-_DEVICE = 0x51
-EVENT_SET = 0x54
-GPM_SAMPLE = 0x55
+_Target = TypeVar("_Target", Device, GpuInstance, ComputeInstance)
 
 
-class GpuInstance(_Instance):
-    KIND = 0x52
+def _handle(kind: int, gpu: Gpu, serial: int) -> int:
+    return kind << 56 | gpu.index << 48 | serial << 8
 
 
-class ComputeInstance(_Instance):
-    KIND = 0x53
+def _gpu_of(handle: int, state: State) -> Gpu:
+    if (index := handle >> 48 & 0xFF) >= len(state.gpus):
+        raise NvmlError(Code.INVALID_ARGUMENT)
+    return state.gpus[index]
 
 
-def _handle(kind: int, gpu: Gpu, mig: MigDevice | None) -> int:
-    return kind << 56 | gpu.index << 48 | (int(mig.uuid[-10:], 16) << 8 if mig else 0)
-
-
-def _find(kind: int, handle: int, state: State) -> tuple[Gpu, MigDevice | None]:
-    if (index := handle >> 48 & 0xFF) < len(state.gpus):
-        gpu = state.gpus[index]
-        for mig in (None, *(gpu.mig or ())):
-            if _handle(kind, gpu, mig) == handle:
-                return gpu, mig
+def _find(handle: int, candidates: Iterable[_Target]) -> _Target:
+    for candidate in candidates:
+        if candidate.handle == handle:
+            return candidate
     raise NvmlError(Code.INVALID_ARGUMENT)

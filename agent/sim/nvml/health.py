@@ -42,7 +42,7 @@ def sram_errors(call: Call, gpu: Gpu, status: Out) -> None:
 @answers("nvmlDeviceGetRemappedRows")
 def remapped_rows(call: Call, gpu: Gpu, corrected: Out, uncorrected: Out, pending: Out, failed: Out) -> None:
     health = having(call, gpu, "remap_pending")
-    if gpu.mig:
+    if gpu.instances:
         raise NvmlError(Code.NOT_SUPPORTED)
     corrected.put_uint(health.remapped_corrected)
     uncorrected.put_uint(health.remapped_uncorrected)

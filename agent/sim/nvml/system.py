@@ -95,4 +95,5 @@ def hand_out(call: Call, device: Device, handle: Out) -> None:
         needed += map(devnodes.capability, capability_minors(device.gpu, device.mig))
     if not all(call.sees(*node) for node in needed):
         raise NvmlError(Code.NO_PERMISSION)
+    call.caller.hold(device.gpu.index)
     handle.put_handle(device)

@@ -21,6 +21,7 @@ class Action(IntEnum):
     CAN_LOAD = 5
     CRASH = 6
     READ_BYTES = 7
+    HOLD_GPU = 8
 
 
 class Request(NamedTuple):
@@ -72,6 +73,17 @@ class Caller:
 
     def can_load(self, soname: str) -> bool:
         return any(self._ask(Action.CAN_LOAD, data=f"{soname}\0".encode()))
+
+    def hold(self, gpu: int) -> None:
+        self._add(Action.HOLD_GPU, gpu)
+
+    def command_line(self) -> list[str]:
+        """The arguments that `systemctl` sends after its request."""
+        return self._receive().decode(errors="replace").split("\0")[1:-1]
+
+    def print(self, descriptor: int, text: str) -> None:
+        """Have `systemctl` write to one of its files."""
+        self._add(Action.WRITE, descriptor, text.encode()[: PACKET_SIZE - _STEP.size])
 
     def crash(self) -> None:
         self._ask(Action.CRASH)

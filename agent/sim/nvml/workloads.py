@@ -1,6 +1,5 @@
 """What runs on a GPU: its compute mode, its processes, and the memory that they take."""
 
-import os
 import time
 from collections.abc import Sequence
 from struct import Struct
@@ -32,8 +31,7 @@ def set_compute_mode(call: Call, gpu: Gpu, mode: int) -> None:
         raise NvmlError(Code.NOT_SUPPORTED)
     if mode not in list(ComputeMode):
         raise NvmlError(Code.INVALID_ARGUMENT)
-    if call.caller.uid not in (0, os.geteuid()):  # The owner of a scratch tree is its root.
-        raise NvmlError(Code.NO_PERMISSION)
+    call.require_root()
     with call.store.edit() as state:
         state.gpu(gpu.index).compute_mode = mode
 

@@ -1,0 +1,156 @@
+"""Changing MIG: the mode, creating and destroying instances, and the reset that a new mode may need."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agent.sim import journal, kernel, mig, miglog, processes, resets, telemetry
+from agent.sim.nvml import structs
+from agent.sim.nvml.calls import Call, Out, answers
+from agent.sim.nvml.codes import Code, NvmlError
+from agent.sim.nvml.handles import ComputeInstance, GpuInstance
+from agent.sim.nvml.instances import require_config, require_enabled
+from agent.sim.nvml.profiles import compute_slices, profile_with_id, profiles_of
+from agent.sim.state import Gpu, State
+from agent.sim.tree import Tree
+
+
+@answers("nvmlDeviceSetMigMode")
+def set_mode(call: Call, gpu: Gpu, mode: int, activation: Out) -> None:
+    with _change(call, gpu) as state:
+        gpu = state.gpu(gpu.index)
+        profiles_of(gpu)
+        if mode > 1:
+            raise NvmlError(Code.INVALID_ARGUMENT)
+        status = _obstacle(call, state, gpu) if bool(mode) != (gpu.mig is not None) else None
+        activation.put_uint(status or Code.SUCCESS)
+        if status is None:
+            gpu.pending_mig = None
+        elif status == Code.SUCCESS:
+            mig.start_afresh(gpu, enabled=bool(mode))
+        elif gpu.spec.stores_mig_mode:
+            gpu.pending_mig = bool(mode)
+        else:
+            raise NvmlError(status)
+
+
+@answers("nvmlDeviceCreateGpuInstance")
+def create_anywhere(call: Call, gpu: Gpu, profile_id: int, handle: Out) -> None:
+    with _change(call, gpu) as state:
+        gpu = _configurable(call, state.gpu(gpu.index))
+        profile = profile_with_id(gpu, profile_id)
+        if (start := mig.best_start(gpu, profile)) is None:
+            raise NvmlError(Code.INSUFFICIENT_RESOURCES)
+        handle.put_handle(GpuInstance(gpu, mig.add_instance(gpu, profile, start)))
+
+
+@answers("nvmlDeviceCreateGpuInstanceWithPlacement")
+def create_placed(call: Call, gpu: Gpu, profile_id: int, placement: Out, handle: Out) -> None:
+    layout = structs.GPU_INSTANCE_PLACEMENT
+    start, size = layout.unpack(placement.get_bytes(layout.size))
+    with _change(call, gpu) as state:
+        gpu = _configurable(call, state.gpu(gpu.index))
+        profile = profile_with_id(gpu, profile_id)
+        if start not in profile.shape.starts or size != profile.shape.size:
+            raise NvmlError(Code.INVALID_ARGUMENT)
+        if start not in mig.free_starts(profile, mig.placed(gpu)):
+            raise NvmlError(Code.INSUFFICIENT_RESOURCES)
+        handle.put_handle(GpuInstance(gpu, mig.add_instance(gpu, profile, start)))
+
+
+@answers("nvmlGpuInstanceCreateComputeInstance")
+def create_compute(call: Call, target: GpuInstance, profile_id: int, handle: Out) -> None:
+    with _change(call, target.gpu) as state:
+        target = GpuInstance.named_by(target.handle, state)
+        gpu, slices = _configurable(call, target.gpu), compute_slices(target, profile_id)
+        if slices > mig.free_slices(gpu, target.instance):
+            raise NvmlError(Code.INSUFFICIENT_RESOURCES)
+        handle.put_handle(ComputeInstance(gpu, mig.add_device(gpu, target.instance, slices)))
+
+
+@answers("nvmlComputeInstanceDestroy")
+def destroy_compute(call: Call, target: ComputeInstance) -> None:
+    with _change(call, target.gpu) as state:
+        target = ComputeInstance.named_by(target.handle, state)
+        gpu = _configurable(call, target.gpu)
+        if processes.running(gpu, target.mig):
+            raise NvmlError(Code.IN_USE)
+        gpu.mig = [device for device in gpu.mig or () if device != target.mig]  # Its index is now a hole.
+
+
+@answers("nvmlGpuInstanceDestroy")
+def destroy(call: Call, target: GpuInstance) -> None:
+    with _change(call, target.gpu) as state:
+        target = GpuInstance.named_by(target.handle, state)
+        gpu = _configurable(call, target.gpu)
+        if gpu.devices_in(target.instance):
+            raise NvmlError(Code.IN_USE)
+        gpu.instances.remove(target.instance)
+
+
+@answers("gpuSimResetGpu")
+def reset(call: Call, gpu: Gpu) -> None:
+    """For `nvidia-smi -r`. NVML has no public function that resets a GPU."""
+    call.require_root()
+    with _editing(call) as state:
+        gpu = state.gpu(gpu.index)
+        if gpu.mig_needs == "reboot":
+            raise NvmlError(Code.NOT_SUPPORTED)
+        if resets.is_held(call.store, state, gpu, call.caller.pid):
+            raise NvmlError(Code.IN_USE)
+        events = resets.reset(gpu)
+    journal.append(call.store, events)
+
+
+def _obstacle(call: Call, state: State, gpu: Gpu) -> Code:
+    """What keeps the GPU from taking the other mode now."""
+    if not gpu.spec.stores_mig_mode:
+        return Code.IN_USE if processes.running(gpu) or gpu.instances else Code.SUCCESS
+    if gpu.mig_needs == "reboot":
+        return Code.RESET_REQUIRED
+    held = gpu.mig_needs == "reset" or resets.is_held(call.store, state, gpu, call.caller.pid)
+    return Code.IN_USE if held else Code.SUCCESS
+
+
+def _configurable(call: Call, gpu: Gpu) -> Gpu:
+    require_enabled(gpu)
+    require_config(call)
+    return gpu
+
+
+@contextmanager
+def _change(call: Call, gpu: Gpu) -> Iterator[State]:
+    """Log the call and let its faults strike. The state may have moved on since its arguments were read."""
+    call.require_root()
+    with call.store.edit() as state:
+        number = miglog.append(call.store, state, miglog.MigCall(call.request.call, gpu.index))
+    _hang(call, state, "hang-before", number)
+    try:
+        for fault in state.mig_faults:
+            if fault.strikes("fail", number) or (fault.kind == "fail-onwards" and fault.call <= number):
+                raise NvmlError(fault.code)
+        with _editing(call) as current:
+            yield current
+    finally:
+        _hang(call, state, "hang-after", number)
+
+
+@contextmanager
+def _editing(call: Call) -> Iterator[State]:
+    with call.store.edit() as state:
+        for gpu in state.gpus:
+            telemetry.settle(gpu)
+        yield state
+        call.store.publish(state)
+        kernel.show_driver_files(Tree(call.store.root, state), state)
+
+
+def _hang(call: Call, known: State, kind: str, number: int) -> None:
+    if not any(fault.strikes(kind, number) for fault in known.mig_faults):
+        return
+    with call.store.edit() as state:
+        for fault in state.mig_faults:
+            fault.struck |= fault.strikes(kind, number)
+    call.wait(0)
+    while any(fault.strikes(kind, number) for fault in call.state.mig_faults):
+        call.wait()
+    call.wait(0)  # A caller that was killed before the faults were cleared must change nothing.

@@ -1,0 +1,50 @@
+"""What the simulated `systemctl` does. It changes the node's state, and nothing else."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agent.sim.state import State, Unit
+
+_FAILED, _NOT_ACTIVE, _NOT_LOADED = 1, 3, 5
+_VERBS = ("is-active", "is-enabled", "start", "stop", "restart", "reboot", "daemon-reload")
+
+
+class Outcome(NamedTuple):
+    status: int = 0
+    output: str = ""
+    errors: str = ""
+
+
+def unit_name(word: str) -> str:
+    return word if "." in word else f"{word}.service"
+
+
+def systemctl(state: State, arguments: Sequence[str]) -> Outcome:
+    state.systemctl_commands.append(list(arguments))
+    verb, *words = [word for word in arguments if not word.startswith("-")] or [""]
+    if verb not in _VERBS:
+        return Outcome(_FAILED, errors=f"The simulated systemctl knows only {', '.join(_VERBS)}.\n")
+    if verb in ("reboot", "daemon-reload"):
+        return Outcome()  # Whoever drives the node decides when it reboots.
+    if not words:
+        return Outcome(_FAILED, errors="Too few arguments.\n")
+    names = [unit_name(word) for word in words]
+    if verb.startswith("is-"):
+        answer = _ask(verb, [state.units.get(name, Unit(active=False, enabled=False)) for name in names])
+        return answer._replace(output="") if {"-q", "--quiet"} & set(arguments) else answer
+    for name in names:
+        if name in state.units:
+            state.units[name].active = verb != "stop"
+    unknown = [
+        f"Failed to {verb} {name}: Unit {name} not loaded.\n" for name in names if name not in state.units
+    ]
+    return Outcome(_NOT_LOADED if unknown else 0, errors="".join(unknown))
+
+
+def _ask(verb: str, units: list[Unit]) -> Outcome:
+    """One unit that says yes is enough for success."""
+    if verb == "is-active":
+        answers, words, otherwise = [unit.active for unit in units], ("inactive", "active"), _NOT_ACTIVE
+    else:
+        answers, words, otherwise = [unit.enabled for unit in units], ("disabled", "enabled"), _FAILED
+    return Outcome(0 if any(answers) else otherwise, "".join(f"{words[answer]}\n" for answer in answers))
