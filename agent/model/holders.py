@@ -15,6 +15,8 @@ class Hold:
     pod: Subject | None = None
     """None for an allocation so recent that the kubelet has not told whose it is."""
     container: str = ""
+    mps: bool | None = None
+    """Whether it was made an MPS client. Only the checkpoint tells."""
 
     @property
     def devices(self) -> set[str]:

@@ -13,6 +13,7 @@ DIRECTORY = under(RUN_DIR, "mps/v1")
 # The daemon and all of its clients must see one /dev/shm. The host's is a tmpfs of half its memory.
 SHM = HostPath("/dev/shm/gpu-node-agent-mps")
 CONTROL_PROGRAM = "nvidia-cuda-mps-control"
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 _CLIENT_PIPE = ContainerPath("/mps/pipe")
 
 
@@ -52,7 +53,7 @@ def daemon_limits(role: Role, memory_bytes: int | None) -> Limits:
 
 
 def add_client(grant: Grant, uuid: str, limits: Limits) -> None:
-    grant.env["CUDA_MPS_PIPE_DIRECTORY"] = _CLIENT_PIPE
+    grant.env[PIPE_VARIABLE] = _CLIENT_PIPE
     grant.env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(limits.thread_percent)
     if limits.memory_mib:
         grant.env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={limits.memory_mib}M"

@@ -1,6 +1,7 @@
 """The three places where the stand-in kubelet shows its pods, each with the real one's blind spots."""
 
 import shutil
+from base64 import b64encode
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -59,6 +60,7 @@ class Pods(PodResourcesListerBase):
                 "ContainerName": a.container,
                 "ResourceName": a.resource,
                 "DeviceIDs": {"-1": a.ids},
+                "AllocResp": b64encode(a.grant.SerializeToString()).decode(),
             }
             for a in self.active
         ]

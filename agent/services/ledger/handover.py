@@ -19,6 +19,7 @@ from agent.model.node import NodeView
 from agent.model.roles import REPLICA_SEPARATOR, Role, Roles, Sharing, device_of
 from agent.services.ledger.ledger import Ledger
 from agent.settings.core import Settings
+from agent.state.board import Findings
 from agent.state.offers import all_devices, device_name
 from agent.state.roles import assign_roles
 from agent.state.shared import State
@@ -43,13 +44,15 @@ class Handover:
 
     async def run(self) -> None:
         self._roles = dict(self._store.load() or {})
-        with self._state.bus.subscribe(Snapshot, Settings, Holders, NodeView) as changes:
+        with self._state.bus.subscribe(Snapshot, Settings, Holders, NodeView, Findings) as changes:
             while True:
                 young = any(anyio.current_time() - since < 1 for since in self._withheld_since.values())
                 await changes.wait(
                     (_SETTLE_SECONDS if young else _RECHECK_SECONDS) if self._withheld_since else None
                 )
-                if self._state.inventory.current.driver:
+                # With no good config the settings are a stand-in, and no role may follow from them.
+                codes = {finding.code for finding in self._state.findings.current.all}
+                if self._state.inventory.current.driver and problems.NO_GOOD_CONFIG.code not in codes:
                     await self._step()
 
     async def _step(self) -> None:
@@ -70,7 +73,8 @@ class Handover:
             if uuid not in self._on_offer or self._is_shown(uuid, roles[uuid], began)
         ]
         holders = state.holders.current
-        if due or wanted.keys() - state.roles.current.by_uuid.keys():
+        contested = self._withheld_since.keys() - changing
+        if due or contested or wanted.keys() - state.roles.current.by_uuid.keys():
             holders = await self._ledger.refresh(processes=bool(due))
             if state.settings.current is not settings:
                 return
@@ -96,14 +100,19 @@ class Handover:
             uuid: self._withheld_since.get(uuid, anyio.current_time()) for uuid in waiting if uuid
         }
         self._on_offer = (self._on_offer | (roles.keys() - waiting)) & roles.keys()
-        self._roles = roles
-        self._store.save(roles)
+        # A GPU that is out of sight for now may come back with its holders.
+        away = {
+            uuid: role for uuid, role in self._roles.items() if uuid not in devices and uuid[:4] == "GPU-"
+        }
+        self._roles = away | roles
+        self._store.save(self._roles)
         state.roles.set(Roles(roles, tuple(findings)))
 
     def _is_shown(self, uuid: str, role: Role, now: float) -> bool:
         waited = now - self._withheld_since.get(uuid, now)
         node = self._state.node.current
-        allocatable = node.allocatable.get(role.resource, "0") if node else "0"
+        # The API server writes 8000 as 8k.
+        allocatable = node.allocatable.get(role.resource, "0").replace("k", "000") if node else "0"
         shown = allocatable.isdecimal() and int(allocatable) <= self._state.offers.current.available(
             role.resource
         )
@@ -123,7 +132,8 @@ def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: R
             for id_ in hold.ids
             if device_of(id_) in near
         }
-        if forms - {(role.resource, device.uuid, shared)}:
+        same_mode = hold.mps in (None, role.sharing is Sharing.MPS)
+        if forms - {(role.resource, device.uuid, shared)} or (forms and not same_mode):
             yield str(hold)
 
 

@@ -4,6 +4,7 @@ import posixpath
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from pathlib import Path
 
 import anyio
@@ -11,6 +12,7 @@ import anyio
 from agent.host.blocking import off_loop
 from agent.host.kubelet import kubelet_path, registration_socket
 from agent.host.notify import watch_directory
+from agent.host.store import Store
 from agent.host.tree import Host
 from agent.kubelet import checkpoint
 from agent.kubelet.cri import Sandbox, list_sandboxes
@@ -41,8 +43,12 @@ class Ledger:
         self._nvml = nvml
         self._turn = anyio.Lock()
         self._recent: dict[Hold, float] = {}
-        # A force-deleted pod leaves the checkpoint while its processes still run.
-        self._remembered: set[Hold] = set()
+        # A force-deleted pod leaves the checkpoint while it still runs. So entries are remembered, with the
+        # time when they were first read, and those that have left it are stored.
+        self._store = Store(host, "holds.json", frozenset[Hold], state.findings.report)
+        self._stored = self._store.load() or frozenset()
+        self._remembered = dict.fromkeys(self._stored, -inf)
+        self._live: set[Hold] = set()
 
     def note(self, resource: str, ids: frozenset[str]) -> None:
         """An Allocate call is being answered."""
@@ -73,23 +79,34 @@ class Ledger:
             listed = await self._pod_resources(blind)
             recorded = await self._checkpointed(blind)
             sandboxes = await self._sandboxes() if recorded or self._remembered else {}
-            live = self._remembered = {
-                hold
-                for hold in {*recorded, *self._remembered}
-                if self._is_live(hold, hold in recorded, sandboxes)
-            }
-            holds = _merged(listed, [_named(hold, sandboxes) for hold in live])
-            for hold in holds:
-                self._recent.pop(Hold(hold.resource, hold.ids), None)
+            self._follow(recorded, sandboxes)
+            holds = _merged(listed, [_named(hold, sandboxes) for hold in self._live])
+            known = {Hold(hold.resource, hold.ids) for hold in holds}
             since = anyio.current_time() - _RECENT_SECONDS
-            holds += [hold for hold, when in self._recent.items() if when > since]
+            holds += [hold for hold, when in self._recent.items() if when > since and hold not in known]
 
             before = self._state.holders.current
             if running is None:
                 running, unasked = list(before.processes), [entry for entry in before.blind_to if entry[0]]
-            ours = sorted((hold for hold in holds if hold.resource.startswith("nvidia.com/")), key=repr)
+            ours = sorted(filter(_is_ours, holds), key=repr)
             self._state.holders.set(holders := Holders(tuple(ours), tuple(running), (*blind, *unasked)))
             return holders
+
+    def _follow(self, recorded: set[Hold], sandboxes: dict[str, Sandbox]) -> None:
+        """Works out which of the checkpoint's entries, past and present, have a pod."""
+        now = anyio.current_time()
+        entries = dict.fromkeys(recorded, now) | self._remembered
+        live = {hold for hold in entries if self._is_live(hold, hold in recorded, sandboxes)}
+        # Only a new pod accounts for an Allocate call. An older one with the same IDs is on its way out.
+        for hold in live - self._live:
+            self._recent.pop(Hold(hold.resource, hold.ids), None)
+        self._live = live
+        # The kubelet writes an entry before its pod shows anywhere else.
+        self._remembered = {
+            hold: first for hold, first in entries.items() if hold in live or now - first < _RECENT_SECONDS
+        }
+        if (left := frozenset(live - recorded)) != self._stored and self._store.save(left):
+            self._stored = left
 
     async def _pod_resources(self, blind: list[tuple[str | None, str]]) -> list[Hold]:
         path = kubelet_path(self._host, self._state.settings.current.kubelet, "pod-resources/kubelet.sock")
@@ -105,7 +122,8 @@ class Ledger:
         try:
             if not self._host.resolve(path):  # nothing has ever been offered to this kubelet
                 return set()
-            return set(await off_loop(lambda: checkpoint.parse_checkpoint(self._host.read(path) or b"")))
+            holds = await off_loop(lambda: checkpoint.parse_checkpoint(self._host.read(path) or b""))
+            return set(filter(_is_ours, holds))
         except ValueError as error:
             blind.append((None, f"{path} cannot be read: {error}"))
             return set()
@@ -149,6 +167,10 @@ class Ledger:
     def _directory(self) -> Path | None:
         resolved = self._host.resolve(posixpath.dirname(self._checkpoint()))
         return self._host.local(resolved) if resolved else None
+
+
+def _is_ours(hold: Hold) -> bool:
+    return hold.resource.startswith("nvidia.com/")
 
 
 def _named(hold: Hold, sandboxes: dict[str, Sandbox]) -> Hold:

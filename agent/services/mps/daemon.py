@@ -19,6 +19,8 @@ DRIVER_LINKS = under(DIRECTORY, "driver")
 _COMMAND_SECONDS = 10
 _POLL_SECONDS = 0.2
 _PROBE_SECONDS = 15
+# The end of a daemon that another keeper started shows only in a probe.
+_ADOPTED_PROBE_SECONDS = 1
 
 log = Log("mps")
 
@@ -111,7 +113,7 @@ class Daemon:
                 )
             await anyio.sleep(_POLL_SECONDS)
             self._check_alive()
-            if anyio.current_time() - probed > _PROBE_SECONDS:
+            if anyio.current_time() - probed > (_PROBE_SECONDS if self._process else _ADOPTED_PROBE_SECONDS):
                 await self._command("get_default_active_thread_percentage")
                 probed = anyio.current_time()
                 retry.reset()

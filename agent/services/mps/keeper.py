@@ -37,8 +37,9 @@ async def keep_daemons(host: Host, report: Report) -> None:
                     if current.daemons:
                         _prepare(host, current)
                 for uuid, daemon in daemons.items():
-                    # One that is stopping finishes that first, and is then started anew.
-                    daemon.limits = daemon.limits and current.daemons.get(uuid)
+                    # Limits reach only servers that start later, so new ones take a new daemon.
+                    if daemon.limits != current.daemons.get(uuid):
+                        daemon.limits = None
                 for uuid in current.daemons.keys() - daemons.keys():
                     daemons[uuid] = Daemon(host, uuid, current.daemons[uuid])
                     tasks.start_soon(run, uuid)

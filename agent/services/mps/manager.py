@@ -40,6 +40,8 @@ class MpsManager:
         self._checked: dict[str, float] = {}
         self._failures: dict[str, str] = {}
         self._keeping = False
+        # Said before any task runs, or a driver that is to be released at once would pass for free.
+        state.mps.set(MpsState(daemons=len(self._statuses())))
 
     async def run(self) -> None:
         self._modes, self._keeping = dict(self._store.load() or {}), False
@@ -48,17 +50,14 @@ class MpsManager:
             with self._state.bus.subscribe(Snapshot, Roles) as changes:
                 while True:
                     snapshot, roles = self._state.inventory.current, self._state.roles.current.by_uuid
-                    shared = {uuid: role for uuid, role in roles.items() if role.sharing is Sharing.MPS}
-                    statuses = self._status.load() or {}
-                    if statuses and not keeper_runs(self._host):  # it was killed, and left its last word
-                        statuses = {}
+                    shared, statuses = self._shared(), self._statuses()
                     if snapshot.driver and roles:
                         await self._set_modes(snapshot.gpus, shared, statuses)
                         ordered = self._orders_for(snapshot, snapshot.driver, shared)
                     elif snapshot.state not in (DriverState.STARTING, DriverState.READY):
                         ordered, self._checked = Orders(), {}
                     # Otherwise the agent is just starting, and the daemons must not notice.
-                    busy = bool(shared or self._modes or statuses)
+                    busy = bool(shared or statuses or any(gpu.uuid in self._modes for gpu in snapshot.gpus))
                     if busy or self._host.resolve(self._orders.path):
                         self._orders.save(ordered)
                         self._keep_if_nobody_does(tasks, ordered)
@@ -66,6 +65,22 @@ class MpsManager:
                     await changes.wait(
                         (_SETTLED_POLL_SECONDS if settled else _POLL_SECONDS) if busy else None
                     )
+
+    def _shared(self) -> dict[str, Role]:
+        """MPS does not begin on a GPU that is held in another way: exclusive mode would break its pod."""
+        roles = self._state.roles.current
+        held = {finding.device for finding in roles.findings} - self._modes.keys()
+        return {
+            uuid: role
+            for uuid, role in roles.by_uuid.items()
+            if role.sharing is Sharing.MPS and uuid not in held
+        }
+
+    def _statuses(self) -> dict[str, DaemonStatus]:
+        statuses = self._status.load()
+        return (
+            statuses if statuses and keeper_runs(self._host) else {}
+        )  # a killed keeper leaves its last word
 
     def _keep_if_nobody_does(self, tasks: TaskGroup, ordered: Orders) -> None:
         if ordered.daemons and not (self._keeping or self._state.settings.current.mps.separate_keeper):
@@ -77,7 +92,6 @@ class MpsManager:
     ) -> None:
         """Exclusive, so that nobody gets round the daemon. A reset or a reload of the driver forgets it."""
         now = anyio.current_time()
-        self._modes = {gpu.uuid: self._modes[gpu.uuid] for gpu in gpus if gpu.uuid in self._modes}
         for gpu in gpus:
             uuid = gpu.uuid
             try:
@@ -137,7 +151,8 @@ class MpsManager:
                 findings.append(
                     problems.MPS_FAILED.found(f"MPS fails on GPU {gpu.index}: {failure}.", device=gpu.uuid)
                 )
-        mps = MpsState(serving, frozenset({*self._modes, *statuses}), len(statuses))
+        unrestored = (gpu.uuid for gpu in snapshot.gpus if gpu.uuid in self._modes)
+        mps = MpsState(serving, frozenset({*unrestored, *statuses}), len({*statuses, *ordered.daemons}))
         self._state.findings.report("mps", findings)
         self._state.mps.set(mps)
         return len(mps.objections(shared)) <= len(findings) if snapshot.driver else not statuses

@@ -9,13 +9,13 @@ from agent.state.shared import State
 
 async def follow_requests(state: State, host: Host) -> None:
     store = Store(host, "requests.json", Requests, state.findings.report)
-    state.requests.set(store.load() or Requests())
+    state.requests.set(stored := store.load() or Requests())
     with state.bus.subscribe(NodeView) as changes:
         async for _ in changes:
             if node := state.node.current:
                 asked = Requests(
                     {key: node.annotations[key] for key in REQUEST_ANNOTATIONS if key in node.annotations}
                 )
-                if asked != state.requests.current:
-                    state.requests.set(asked)
-                    store.save(asked)
+                state.requests.set(asked)
+                if asked != stored and store.save(asked):
+                    stored = asked

@@ -1,0 +1,87 @@
+"""Reading the kubelet's checkpoint, and telling which of its entries still have a pod."""
+
+import json
+import random
+from contextlib import suppress
+
+import pytest
+
+from agent.host.tree import Host
+from agent.kubelet.checkpoint import parse_checkpoint
+from agent.services.ledger.ledger import Ledger
+from agent.settings.core import Settings
+from agent.state.shared import State
+
+GPU = "nvidia.com/gpu"
+
+
+def checkpoint(*uids, ids=None):
+    entry = {
+        "ContainerName": "c",
+        "ResourceName": GPU,
+        "DeviceIDs": ids or {"-1": ["a"]},
+        "AllocResp": "Cg==",
+    }
+    return json.dumps({"Data": {"PodDeviceEntries": [entry | {"PodUID": uid} for uid in uids] or None}})
+
+
+@pytest.mark.parametrize("ids", [{"0": ["a"], "1": ["b"]}, {"-1": ["a", "b"], "0": None}, ["a", "b"]])
+def test_ids_are_read_from_every_numa_node_and_from_the_older_form(ids):
+    [hold] = parse_checkpoint(checkpoint("u", ids=ids).encode())
+    assert (hold.resource, hold.ids, hold.pod.uid, hold.container, hold.mps) == (
+        GPU,
+        {"a", "b"},
+        "u",
+        "c",
+        False,
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_damaged_checkpoint_is_read_or_refused_as_a_bad_value(seed):
+    rng = random.Random(seed)
+
+    def damaged(value):
+        if rng.random() < 0.12:
+            return rng.choice([None, 1, True, "é", [], {}, [[1]], {"a": 1}])
+        if isinstance(value, dict):
+            return {key: damaged(item) for key, item in value.items() if rng.random() > 0.03}
+        return list(map(damaged, value)) if isinstance(value, list) else value
+
+    for _ in range(300):
+        with suppress(ValueError):
+            parse_checkpoint(json.dumps(damaged(json.loads(checkpoint("u", "v")))).encode())
+
+
+class Kubelet:
+    def __init__(self, root):
+        self.pods = root / "var/lib/kubelet/pods"
+        self.pods.mkdir(parents=True)
+        self._checkpoint = root / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+        self._checkpoint.parent.mkdir()
+        self.ledger = Ledger(State(Settings()), Host(root), None)
+
+    async def records(self, *uids):
+        self._checkpoint.write_text(checkpoint(*uids))
+        return [str(hold) for hold in (await self.ledger.refresh()).holds]
+
+
+async def test_a_pod_that_is_force_deleted_before_it_was_seen_running_still_holds(tmp_path):
+    kubelet = Kubelet(tmp_path)
+    assert await kubelet.records("u") == []
+    (kubelet.pods / "u").mkdir()
+    assert await kubelet.records() == ["pod u"]
+    (kubelet.pods / "u").rmdir()
+    assert await kubelet.records() == []
+
+
+async def test_an_ending_pod_does_not_account_for_its_successors_allocation(tmp_path):
+    kubelet = Kubelet(tmp_path)
+    (kubelet.pods / "old").mkdir()
+    await kubelet.records("old")
+    kubelet.ledger.note(GPU, frozenset("a"))
+    assert await kubelet.records("new") == ["pod old"]
+    (kubelet.pods / "old").rmdir()
+    assert await kubelet.records("new") == ["a pod that is being admitted"]
+    (kubelet.pods / "new").mkdir()
+    assert await kubelet.records("new") == ["pod new"]

@@ -1,0 +1,94 @@
+"""The agent's own files. Those of version 1 lie on nodes, so they must load for ever."""
+
+import json
+
+import pytest
+
+from agent.host.store import Store
+from agent.host.tree import Host
+from agent.model.coordination import Requests
+from agent.model.holders import Hold
+from agent.model.mps import Limits
+from agent.model.node import Subject
+from agent.model.roles import Role, Sharing
+from agent.services.config.reload import LastGood
+from agent.services.mps.orders import DaemonStatus, Orders
+from agent.settings.document import ConfigText
+
+LIMITS = {"thread_percent": 25, "memory_mib": 100}
+POD = {"namespace": "", "name": "", "uid": "u"}
+VERSION_1 = {
+    "roles": (
+        dict[str, Role],
+        {"GPU-a": {"resource": "r", "sharing": "mps", "replicas": 4, "one_each": True, "renamed": True}},
+        {"GPU-a": Role("r", Sharing.MPS, 4, one_each=True, renamed=True)},
+    ),
+    "holds": (
+        frozenset[Hold],
+        [{"resource": "r", "ids": ["a"], "pod": POD, "container": "c", "mps": False}],
+        {Hold("r", frozenset("a"), Subject("", "", "u"), "c", mps=False)},
+    ),
+    "config": (
+        LastGood,
+        {"source": "/configs", "label": "a", "config": {"name": "/configs/a", "text": "version: v1"}},
+        LastGood("/configs", "a", ConfigText("/configs/a", "version: v1")),
+    ),
+    "requests": (Requests, {"annotations": {"k": "0"}}, Requests({"k": "0"})),
+    "compute-modes": (dict[str, int], {"GPU-a": 0}, {"GPU-a": 0}),
+    "orders": (
+        Orders,
+        {"daemons": {"GPU-a": LIMITS}, "files": {"f": "/f"}, "nodes": {"/dev/nvidia0": [195, 0]}},
+        Orders({"GPU-a": Limits(25, 100)}, {"f": "/f"}, {"/dev/nvidia0": (195, 0)}),
+    ),
+    "status": (
+        dict[str, DaemonStatus],
+        {"GPU-a": {"limits": LIMITS, "error": "e"}},
+        {"GPU-a": DaemonStatus(Limits(25, 100), "e")},
+    ),
+}
+
+
+@pytest.fixture
+def directory(tmp_path):
+    (path := tmp_path / "var/lib/gpu-node-agent").mkdir(parents=True)
+    return path
+
+
+@pytest.mark.parametrize(("kind", "data", "value"), VERSION_1.values(), ids=VERSION_1)
+def test_version_1_of_each_file_loads(tmp_path, directory, kind, data, value):
+    (directory / "f.json").write_text(json.dumps({"version": 1, "data": data}))
+    assert Store(Host(tmp_path), "f.json", kind).load() == value
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\0\xff",
+        b"[]",
+        b"[" * 100_000,
+        b'{"version": 2, "data": {}}',
+        b'{"version": 1, "data": {"a": "b"}}',
+    ],
+    ids=["empty", "binary", "list", "deep", "newer", "wrong-type"],
+)
+def test_a_damaged_file_is_set_aside_and_reported(tmp_path, directory, content):
+    (directory / "f.json").write_bytes(content)
+    findings = []
+    store = Store(Host(tmp_path), "f.json", dict[str, int], lambda _, found: findings.extend(found))
+    assert store.load() is None
+    assert [finding.code for finding in findings] == ["state-damaged"]
+    assert [path.read_bytes() for path in directory.glob("f.json.damaged-*")] == [content]
+    assert store.save({"a": 1})
+    assert store.load() == {"a": 1}
+
+
+def test_a_failed_write_is_reported_until_one_succeeds(tmp_path):
+    (tmp_path / "var").touch()
+    findings = {}
+    store = Store(Host(tmp_path), "f.json", dict[str, int], findings.__setitem__)
+    assert not store.save({"a": 1})
+    assert [finding.code for found in findings.values() for finding in found] == ["state-not-saved"]
+    (tmp_path / "var").unlink()
+    assert store.save({"a": 1})
+    assert not any(findings.values())
