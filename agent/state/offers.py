@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from agent.model import problems
 from agent.model.coordination import EXCLUDE
@@ -26,11 +27,14 @@ class Offer:
     one_each: bool = False
 
     @property
-    def ids(self) -> list[str]:
+    def ids(self) -> tuple[str, ...]:
         """What the kubelet calls it. These are NVIDIA's IDs, so pods outlive a switch of plugin."""
-        if self.replicas == 1:
-            return [self.uuid]
-        return [f"{self.uuid}{REPLICA_SEPARATOR}{n}" for n in range(self.replicas)]
+        return _replica_ids(self.uuid, self.replicas) if self.replicas > 1 else (self.uuid,)
+
+
+@lru_cache(maxsize=256)
+def _replica_ids(uuid: str, replicas: int) -> tuple[str, ...]:
+    return tuple(f"{uuid}{REPLICA_SEPARATOR}{n}" for n in range(replicas))
 
 
 @dataclass(frozen=True, slots=True)

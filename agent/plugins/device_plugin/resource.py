@@ -47,11 +47,11 @@ class Resource:
     def prefer(self, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]:
         by_id = self._offers_by_id()
         required = [id_ for id_ in dict.fromkeys(required) if id_ in by_id]
-        # The kubelet may not have heard yet that a device is withheld.
-        available = [id_ for id_ in dict.fromkeys(available) if id_ in by_id and not by_id[id_].withheld]
         if not all(offer.replicas == 1 and offer.uuid == offer.gpu_uuid for offer in self._indexed):
             packed = self._context.settings.allocation_policy == "packed"
-            return pick_shares(by_id, available, required, size, packed=packed)
+            return pick_shares(self._indexed, available, required, size, packed=packed)
+        # The kubelet may not have heard yet that a device is withheld.
+        available = [id_ for id_ in available if id_ in by_id and not by_id[id_].withheld]
         snapshot = self._context.inventory
         if self._affinities.links is not snapshot.links:
             self._affinities = Affinities(snapshot.gpus, snapshot.links)
@@ -105,7 +105,7 @@ class Resource:
 
     def _offers_by_id(self) -> dict[str, Offer]:
         offers = self._context.offers.resources.get(self.name, ())
-        if offers is not self._indexed:
+        if offers != self._indexed:
             self._indexed, self._by_id = offers, {id_: offer for offer in offers for id_ in offer.ids}
         return self._by_id
 

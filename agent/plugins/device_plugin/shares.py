@@ -1,50 +1,54 @@
 """Choosing among parts of GPUs: replicas and MIG devices."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from agent.model.roles import Sharing
+from agent.model.roles import Sharing, device_of
 from agent.state.offers import Offer
 
 
 def pick_shares(
-    by_id: Mapping[str, Offer], available: Sequence[str], required: Sequence[str], size: int, *, packed: bool
+    offers: Sequence[Offer], available: Iterable[str], required: Sequence[str], size: int, *, packed: bool
 ) -> list[str]:
     """One at a time, from the least loaded device, or with `packed` from the most loaded.
 
-    Ties go by the load of the whole GPU, so that MIG devices spread or pack too.
+    Ties go by the load of the whole GPU, so that MIG devices spread or pack too. A device's lowest IDs go
+    first, since those are the ones that outlast a cut in replicas.
     """
-    taken = set(required)
-    free: dict[str, list[str]] = defaultdict(list)
-    for id_ in available:
-        if id_ in by_id and id_ not in taken:
-            free[by_id[id_].uuid].append(id_)
-    offers = {offer.uuid: offer for offer in by_id.values()}
-    load = {uuid: offer.replicas - len(free.get(uuid, ())) for uuid, offer in offers.items()}
+    by_uuid = {offer.uuid: offer for offer in offers}
+    selectable = set(available)
+    selectable.difference_update(required)
+    # There may be 50,000 IDs, so no line of Python runs for each.
+    free = {offer.uuid: list(filter(selectable.__contains__, offer.ids)) for offer in offers}
+    load = {offer.uuid: offer.replicas - len(free[offer.uuid]) for offer in offers}
     gpu_load = Counter[str]()
-    for uuid, offer in offers.items():
-        gpu_load[offer.gpu_uuid] += load[uuid]
+    for offer in offers:
+        gpu_load[offer.gpu_uuid] += load[offer.uuid]
 
+    # The kubelet may not have heard yet that a device is withheld.
+    free = {uuid: ids for uuid, ids in free.items() if ids and not by_uuid[uuid].withheld}
+    if size > 1:  # Allocate would refuse these
+        free = {uuid: ids for uuid, ids in free.items() if not by_uuid[uuid].one_each}
     direction = -1 if packed else 1
     picked, picks = list(required), Counter[str]()
 
     def rank(uuid: str) -> tuple[int, int, int]:
-        return direction * load[uuid], picks[uuid], direction * gpu_load[offers[uuid].gpu_uuid]
+        return direction * load[uuid], picks[uuid], direction * gpu_load[by_uuid[uuid].gpu_uuid]
 
     # An MPS client has one daemon, so all of its replicas must lie on one GPU.
-    if size > 1 and any(offer.sharing is Sharing.MPS for offer in offers.values()):
-        begun = {by_id[id_].uuid for id_ in required}
-        roomy = [uuid for uuid, ids in free.items() if len(ids) >= size - len(picked) and begun <= {uuid}]
+    if size > 1 and any(offer.sharing is Sharing.MPS for offer in offers):
+        begun, missing = set(map(device_of, required)), size - len(picked)
+        roomy = [uuid for uuid, ids in free.items() if len(ids) >= missing >= 0 and begun <= {uuid}]
         if roomy:
-            return picked + free[min(roomy, key=rank)][: size - len(picked)]
-        free = {uuid: ids for uuid, ids in free.items() if offers[uuid].sharing is not Sharing.MPS}
+            return picked + free[min(roomy, key=rank)][:missing]
+        free = {uuid: ids for uuid, ids in free.items() if by_uuid[uuid].sharing is not Sharing.MPS}
 
     while len(picked) < size and free:
         uuid = min(free, key=rank)
-        picked.append(free[uuid].pop())
+        picked.append(free[uuid][picks[uuid]])
         load[uuid] += 1
         picks[uuid] += 1
-        gpu_load[offers[uuid].gpu_uuid] += 1
-        if not free[uuid]:
+        gpu_load[by_uuid[uuid].gpu_uuid] += 1
+        if picks[uuid] == len(free[uuid]):
             del free[uuid]
     return picked if len(picked) == size else []
