@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import BaseModel
 from pydantic.alias_generators import to_camel
@@ -27,6 +27,7 @@ class Shape:
     children: "dict[str, Shape]" = field(default_factory=dict)
     model: type[BaseModel] | None = None
     """What the setting, or each item of it, is made of."""
+    is_list: bool = False
     obsolete: bool = False
     open: bool = False
     """Its keys cannot be checked, because its plugin is not loaded."""
@@ -40,7 +41,7 @@ class Shape:
     def paths(self, above: str = "") -> Iterator[str]:
         for child in (self.children or _fields(self.model)).values():
             yield above + child.name
-            yield from child.paths(f"{above}{child.name}{'[]' if child.model else ''}.")
+            yield from child.paths(f"{above}{child.name}{'[]' if child.is_list else ''}.")
 
 
 def file_shape(model: type[BaseModel], unloaded: frozenset[str] = frozenset()) -> Shape:
@@ -54,6 +55,7 @@ def file_shape(model: type[BaseModel], unloaded: frozenset[str] = frozenset()) -
         for place in [*places, f"agent.{dotted(key)}"] if key[0] not in NOT_IN_FILE else []:
             shape = top.at(place)
             shape.setting, shape.model = key, model_inside(info.annotation)
+            shape.is_list = get_origin(info.annotation) is tuple
     for name in unloaded:
         top.at(f"agent.{name}").open = True
     return top
@@ -62,7 +64,12 @@ def file_shape(model: type[BaseModel], unloaded: frozenset[str] = frozenset()) -
 def _fields(model: type[BaseModel] | None) -> dict[str, Shape]:
     fields = model.model_fields if model else {}
     return {
-        folded(name): Shape(to_camel(name), (name,), model=model_inside(info.annotation))
+        folded(name): Shape(
+            to_camel(name),
+            (name,),
+            model=model_inside(info.annotation),
+            is_list=get_origin(info.annotation) is tuple,
+        )
         for name, info in fields.items()
     }
 
@@ -76,7 +83,7 @@ def read_file(config: ConfigText, shape: Shape) -> Layer:
             f"{config.name}:{keys['kind'].line}: this is a Kubernetes manifest. "
             "Give the config inside it, which starts with `version: v1`."
         )
-    if (version := keys.get("version")) and version.value not in (None, "", VERSION):
+    if (version := keys.get("version")) and str(version.value or VERSION).lower() != VERSION:
         raise UsageError(f"{config.name}:{version.line}: version: {version.plain()!r} is unknown. Write v1.")
     walk.group(document, shape, "")
     return walk.layer

@@ -5,8 +5,9 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cache
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import Field, ValidationError, create_model
 from pydantic_core import ErrorDetails
@@ -102,9 +103,9 @@ class Loader:
         model, unloaded = self._model(loaded)
         merged = _merge(self._layers(model, unloaded, config))
         nested: dict[str, Any] = {}
-        for key, _ in leaves(model):
+        for key, info in leaves(model):
             if key in merged.values:
-                _section(nested, key[:-1])[key[-1]] = merged.values[key]
+                _section(nested, key[:-1])[key[-1]] = _in_its_case(merged.values[key], info.annotation)
         try:
             settings = model(**nested)
         except ValidationError as error:
@@ -132,6 +133,24 @@ def _section(nested: dict[str, Any], key: Key) -> dict[str, Any]:
     for name in key:
         nested = nested.setdefault(name, {})
     return nested
+
+
+def _in_its_case(value: Any, annotation: Any) -> Any:
+    """`Mixed` is the choice `mixed`. Other text stays as it is."""
+    if isinstance(value, list):
+        return [_in_its_case(item, annotation) for item in value]
+    if not isinstance(value, str):
+        return value
+    spellings = {choice.lower(): choice for choice in _choices(annotation)}
+    return ",".join(spellings.get(word.lower(), word) for word in value.split(","))
+
+
+def _choices(annotation: Any) -> list[str]:
+    if isinstance(annotation, type) and issubclass(annotation, StrEnum):
+        return list(annotation)
+    if get_origin(annotation) is Literal:
+        return [choice for choice in get_args(annotation) if isinstance(choice, str)]
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
 
 
 def _drop_empty(layers: list[Layer], model: type[Settings]) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic.alias_generators import to_snake
 
 from agent.model.selector import ALL, FORMS, matches, parse_term
 from agent.settings.types import CommaSeparated, Section
@@ -18,11 +19,9 @@ _SUBDOMAIN = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-
 
 
 def _resource_name(name: str) -> str:
-    name = _DOMAIN + name.removeprefix(_DOMAIN)
+    name = _DOMAIN + name.lower().removeprefix(_DOMAIN)
     if len(name) > 63 or not _SUBDOMAIN.fullmatch(name.removeprefix(_DOMAIN)):
-        raise ValueError(
-            f"should be a name in {_DOMAIN}, of lower-case letters, digits, - and ., at most 63 long"
-        )
+        raise ValueError(f"should be a name in {_DOMAIN}, of letters, digits, - and ., at most 63 long")
     return name
 
 
@@ -52,9 +51,10 @@ def _devices(value: Any) -> Any:
 
 
 def _json(value: Any) -> Any:
-    """All that a variable can hold is text."""
+    """All that a variable can hold is text. Its keys may be spelled as in the file."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        return orjson.loads(value)
+        value = orjson.loads(value)
+        return {to_snake(key): item for key, item in value.items()} if isinstance(value, dict) else value
     return value
 
 

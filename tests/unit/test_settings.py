@@ -152,7 +152,7 @@ def test_no_value_of_any_setting_fails_but_with_a_message_that_names_it(load, ke
 @pytest.mark.parametrize(
     ("name", "text", "advice"),
     [
-        ("MIG_STRATEGY", "MIXED", "'MIXED' should be 'none', 'single' or 'mixed'. Did you mean mixed?"),
+        ("MIG_STRATEGY", "mixd", "'mixd' should be 'none', 'single' or 'mixed'. Did you mean mixed?"),
         ("GDS_ENABLED", "enabled", "'enabled' should be true or false."),
         ("NVIDIA_DRIVER_ROOT", "run/nvidia", "'run/nvidia' should be an absolute path."),
         ("IMEX_CHANNEL_IDS", "0,1", "'1' should be less than or equal to 0."),

@@ -19,6 +19,7 @@ from agent.model.text import printable
 from agent.services.config.choice import EMPTY, read_wanted, source_of
 from agent.settings.core import Settings
 from agent.settings.document import ConfigText
+from agent.settings.keys import folded
 from agent.settings.load import Loaded, Loader
 from agent.state.roles import assign_roles
 from agent.state.shared import State
@@ -61,7 +62,7 @@ class Configuration:
         """`applied` is set once this node's own config is in force."""
         store = self._store(state.findings.report)
         store.load()
-        seen: object = None
+        seen: tuple[object, ...] = ()
         with state.bus.subscribe(NodeView, Snapshot) as changes:
             while True:
                 await changes.wait(_POLL_SECONDS if self._source else None)
@@ -72,7 +73,7 @@ class Configuration:
                 )
                 wanted = self._read(label)
                 if (wanted, label, gpus, cards) != seen:
-                    if self._started and wanted != self._in_force:
+                    if seen and wanted != seen[0]:
                         await anyio.sleep(_SETTLE_SECONDS)
                         if self._read(label) != wanted:
                             changes.wake()
@@ -95,7 +96,9 @@ class Configuration:
             else:
                 flaws = assign_roles(gpus, loaded.settings).flaws
                 if flaws and self._last_good and self._last_good.config != wanted:
-                    refusal = f"{wanted.name}: {flaws[0].message} {flaws[0].fix}"
+                    refusal = (
+                        f"{_line_of(flaws[0], loaded) or wanted.name}: {flaws[0].message} {flaws[0].fix}"
+                    )
                 else:
                     # Until the hardware has been seen, it is not known to be good.
                     if self._source and gpus and not flaws:
@@ -166,6 +169,13 @@ class Configuration:
 
     def _store(self, report: Report | None) -> Store[LastGood]:
         return Store(Host(self._base.host), "config.json", LastGood, report)
+
+
+def _line_of(flaw: Finding, loaded: Loaded) -> str | None:
+    """A flaw begins with its rule's path, and an origin is `file:line: path`."""
+    rule = folded(flaw.message.split()[0])
+    origins = (origin.rpartition(": ") for origin in loaded.origins.values())
+    return next((line for line, _, path in origins if folded(path).removeprefix("agent.") == rule), None)
 
 
 def _title(config: ConfigText) -> str:
