@@ -168,3 +168,48 @@ def test_scc_follows_the_cluster_unless_told(render, cluster, scc, granted):
 def test_gke_gets_the_quota_that_a_system_priority_needs(render, version, priority, quotas):
     objects = render({"priorityClassName": priority}, "--kube-version", version)
     assert len(of_kind("ResourceQuota", objects)) == quotas
+
+
+RULES = {"renameByDefault": True, "resources": [{"name": "gpu", "replicas": 4, "devices": [0, "*T4*"]}]}
+
+
+def volume(objects, name):
+    return next((each for each in pod(objects)["spec"]["volumes"] if each["name"] == name), None)
+
+
+def test_inline_configs_are_text_or_yaml_and_their_edit_restarts_no_pod(render):
+    config = {"sharing": {"timeSlicing": RULES}}
+    objects = render({"config": {"map": {"a": "# mine\n", "b": config}, "default": "b"}})
+    [config_map] = of_kind("ConfigMap", objects)
+    assert (config_map["data"]["a"], yaml.safe_load(config_map["data"]["b"])) == ("# mine\n", config)
+    assert volume(objects, "configs")["configMap"] == {"name": config_map["metadata"]["name"]}
+    assert environment(objects)["GPU_AGENT_CONFIGS__DEFAULT"] == "b"
+    assert pod(render({"config": {"map": {"b": ""}, "default": "b"}})) == pod(objects)
+
+
+def test_a_config_map_of_ones_own_is_mounted_and_none_is_made(render):
+    objects = render({"config": {"name": "mine", "fallbackStrategies": ["empty"]}})
+    assert (volume(objects, "configs")["configMap"], of_kind("ConfigMap", objects)) == ({"name": "mine"}, [])
+    assert environment(objects)["GPU_AGENT_CONFIGS__FALLBACKS"] == "empty"
+    assert volume(render(), "configs") is None
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"name": "mine"}, "exclude each other"), ({"default": "b"}, "config.map has only: a")],
+)
+def test_configs_that_contradict_each_other_are_refused(render, config, message):
+    with pytest.raises(CommandError, match=message):
+        render({"config": {"map": {"a": ""}, **config}})
+
+
+def test_the_mps_container_takes_the_daemons_and_their_shared_memory_from_the_agent(render):
+    agent, keeper = pod(render({"mps": {"enabled": True}}))["spec"]["containers"]
+    assert (keeper["args"], keeper["image"]) == (["mps"], agent["image"])
+    assert {"name": "GPU_AGENT_MPS__SEPARATE_KEEPER", "value": "true"} in agent["env"]
+    shm = {"name": "mps-shm", "mountPath": "/dev/shm"}
+    assert [shm in each["volumeMounts"] for each in (agent, keeper, container(render()))] == [
+        False,
+        True,
+        True,
+    ]

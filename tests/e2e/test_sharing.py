@@ -1,0 +1,193 @@
+"""Sharing, per-node configs and the handover, under a real kubelet and scheduler."""
+
+import json
+import re
+
+import pytest
+
+from tests.e2e.harness.expectations import assert_has_gpus
+from tests.e2e.harness.node import NAME
+from tests.e2e.harness.release import NAMESPACE
+from tests.e2e.harness.waiting import eventually
+from tests.e2e.harness.workload import UNPRIVILEGED, Workload
+
+GPU, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
+LABEL, EXCLUDE = "nvidia.com/device-plugin.config", "gpu-node-agent/exclude"
+
+
+def sharing(replicas, mode="timeSlicing", **rule):
+    rules = [{"name": GPU, "replicas": replicas, **rule}]
+    return {"version": "v1", "sharing": {mode: {"renameByDefault": True, "resources": rules}}}
+
+
+@pytest.fixture
+def choose(node):
+    """Sets the label that names the node's config."""
+    yield lambda name: node.kubectl("label", "node", NAME, "--overwrite", f"{LABEL}={name}")
+    node.kubectl("label", "node", NAME, f"{LABEL}-")
+    node.kubectl("annotate", "node", NAME, f"{EXCLUDE}-")
+
+
+@pytest.fixture
+def usual_status_period(node):
+    """The lab's kubelet reports every second, which would hide the handover's race."""
+    path = node.state / "kubelet.yaml"
+    before = path.read_text()
+    path.write_text(re.sub(r"nodeStatusUpdateFrequency: .*\n", "", before))
+    node.restart("kubelet")
+    yield
+    path.write_text(before)
+    node.restart("kubelet")
+
+
+def annotation(node, key):
+    return node.get("node", NAME)["metadata"]["annotations"].get(f"gpu-node-agent/{key}", "")
+
+
+def containers(node):
+    """The ID of each workload's container, if it runs."""
+    statuses = (pod["status"].get("containerStatuses", [{}])[0] for pod in node.get("pods")["items"])
+    return sorted(status["containerID"] for status in statuses if "running" in status.get("state", {}))
+
+
+def test_ten_pods_share_one_gpu_and_no_change_of_config_disturbs_them(node, sim, release, choose):
+    sim.create("--gpus=2")
+    first, second = (gpu["uuid"] for gpu in sim.show()["gpus"])
+    configs = {name: sharing(count, devices=[0]) for name, count in (("ten", 10), ("eight", 8))}
+    bad = "sharing:\n  timeSlicing:\n    resources:\n      - {name: gpu, replicas: many}\n"
+    agent = release.install(config={"map": configs | {"bad": bad}, "default": "ten"})
+    node.await_allocatable(10, SHARED)
+    node.await_allocatable(1)
+
+    sharers = [Workload.create(node, 1, SHARED) for _ in range(10)]
+    neighbour = Workload.create(node, 1)
+    running = eventually("11 pods to run", lambda: containers(node), lambda seen: len(seen) == 11)
+    assert_has_gpus(sharers[0], sim, 1)
+    assert sharers[0].gpus() == {first}
+    assert neighbour.gpus() == {second}
+    expected = {(pod.name, first) for pod in sharers} | {(neighbour.name, second)}
+    eventually(
+        "status to name each holder",
+        lambda: {(h["pod"] and h["pod"]["name"], h["device"]) for h in agent.status()["holders"]},
+        expected.__eq__,
+    )
+
+    choose("eight")
+    node.await_capacity(8, SHARED)
+    edit = {"data": {"eight": json.dumps(sharing(4, devices=[0]))}}
+    node.kubectl("patch", "configmap", "gpu-node-agent", "-n", NAMESPACE, "--patch", json.dumps(edit))
+    # Any change to a pod makes the kubelet refresh its volumes, which otherwise takes a minute.
+    node.kubectl("annotate", "pod", agent.name, "-n", NAMESPACE, "edited=yes")
+    node.await_capacity(4, SHARED)
+    assert annotation(node, "config").startswith("eight@")
+
+    choose("bad")
+    [*_, event] = eventually(
+        "an Event", lambda: node.get("events", "-A", "--field-selector=reason=ConfigRefused")["items"]
+    )
+    assert "/available-configs/bad:4: " in event["message"]
+    assert "should be a whole number" in event["message"]
+    eventually("the Node to say why", lambda: "bad:4" in annotation(node, "config-refused"))
+
+    node.kubectl("annotate", "node", NAME, f"{EXCLUDE}={second}")
+    node.await_allocatable(0)
+    assert node.allocatable(SHARED) == 4
+    assert containers(node) == running
+    assert agent.restarts() == 0
+
+
+def test_a_gpu_held_whole_is_shared_only_once_its_holder_ends(
+    usual_status_period, node, sim, release, choose
+):
+    sim.create("--gpus=4")
+    agent = release.install(config={"map": {"default": "", "shared": sharing(2)}})
+    node.await_allocatable(4)
+    # It ignores SIGTERM, and ends when told through /dev/shm.
+    holder = {
+        "image": "localhost/workload:lab",
+        "command": ["sh", "-c", "until [ -e /dev/shm/end ]; do sleep 0.2; done"],
+        "securityContext": UNPRIVILEGED,
+        "resources": {"limits": {GPU: 1}},
+    }
+    plain = Workload.create(node, 1, containers=[holder | {"name": "main"}], restartPolicy="Never")
+    init = Workload.create(node, 0, initContainers=[holder | {"name": "init"}])
+    forced = Workload.create(
+        node, 1, containers=[holder | {"name": "main"}], terminationGracePeriodSeconds=600
+    )
+    plain.await_running()
+    forced.await_running()
+    eventually(
+        "the init container to run", lambda: node.kubectl("exec", init.name, "-c", "init", "--", "true") == ""
+    )
+    forced_pid = forced.pid()
+    # Deleted by force straight away, it would be killed within seconds. This way it keeps its 600 s.
+    node.kubectl("delete", "pod", forced.name, "--wait=false")
+    eventually(
+        "the kubelet to stop it",
+        lambda: node.get("events", f"--field-selector=reason=Killing,involvedObject.name={forced.name}")[
+            "items"
+        ],
+    )
+    node.kubectl("delete", "pod", forced.name, "--force")
+
+    def await_holders(*pods):
+        def waited_for():
+            messages = " ".join(f["message"] for f in agent.status()["findings"] if f["code"] == "handover")
+            return set(re.findall(r"held by pod default/([\w-]+)", messages))
+
+        eventually("the handover to name its holders", waited_for, {pod.name for pod in pods}.__eq__)
+        count = 2 * (4 - len(pods))
+        eventually(
+            f"{count} replicas",
+            lambda: agent.status()["resources"].get(SHARED, {}).get("capacity"),
+            lambda seen: seen == count,
+        )
+
+    choose("shared")
+    await_holders(plain, init, forced)
+    assert node.allocatable() == 0, "the free GPU changed over before the Node showed it as withheld"
+    node.await_allocatable(2, SHARED)
+    await_holders(plain, init, forced)
+
+    node.run("kill", "-KILL", forced_pid)
+    await_holders(plain, init)
+    plain.exec("touch", "/dev/shm/end")  # the pod stays, as Completed
+    await_holders(init)
+    node.kubectl("exec", init.name, "-c", "init", "--", "touch", "/dev/shm/end")
+    init.await_running()
+    await_holders(init)  # the kubelet keeps the GPU for as long as the pod
+    init.delete()
+    await_holders()
+    node.await_allocatable(8, SHARED)
+
+
+def test_an_mps_client_reaches_its_daemon_before_and_after_a_crash_of_the_agent(node, sim, release, choose):
+    sim.create("--gpus=2")
+    configs = {"default": sharing(4, "mps", devices=[1]), "off": ""}
+    agent = release.install(config={"map": configs}, mps={"enabled": True})
+    node.await_allocatable(4, SHARED)
+    client = Workload.start(node, 1, resource=SHARED)
+
+    def ask():
+        return client.exec("nvidia-cuda-mps-control", stdin="get_default_active_thread_percentage\n").strip()
+
+    assert ask() == "25.0"
+    assert client.exec("printenv", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT").strip() == "0=10240M"
+    client.exec("touch", "/dev/shm/from-the-client")
+    node.kubectl("exec", "-n", NAMESPACE, agent.name, "-c", "mps", "--", "rm", "/dev/shm/from-the-client")
+    before = sim.show()
+    assert [gpu["compute_mode"] for gpu in before["gpus"]] == [0, 3]
+
+    agent.kill()
+    assert ask() == "25.0"
+    agent.await_running(restarts=1)
+    eventually("MPS to be on offer", lambda: agent.status()["resources"].get(SHARED, {}).get("available"))
+    assert ask() == "25.0"
+    assert sim.show()["mps"] == before["mps"]
+
+    client.delete()
+    choose("off")
+    node.await_allocatable(2)
+    after = sim.show()
+    assert after["mps"] == []
+    assert [gpu["compute_mode"] for gpu in after["gpus"]] == [0, 0]
