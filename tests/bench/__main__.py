@@ -13,7 +13,7 @@ import anyio
 
 import agent
 
-MEASURES = ("startup", "driver_arrival", "memory", "idle_cpu", "admission", "node")
+MEASURES = ("startup", "driver_arrival", "memory", "idle_cpu", "admission", "replicas", "reload", "node")
 ROW = "{:<52} {:>10} {:>10} {:>10}  {}"
 
 
