@@ -19,11 +19,13 @@ from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
 from agent.services.mps.keeper import keep_daemons, keeper_runs
 from agent.services.mps.orders import DaemonStatus, Orders, orders_file, status_file
+from agent.state.board import Findings
 from agent.state.shared import State
 
 _EXCLUSIVE_PROCESS = 3
 _POLL_SECONDS, _SETTLED_POLL_SECONDS = 0.1, 1
 _MODE_RECHECK_SECONDS = 10
+_NOT_OURS = (problems.HANDOVER.code, problems.EXCLUDED.code)
 _NEEDED = (Capability.COMPUTE, Capability.UTILITY)
 
 
@@ -47,7 +49,7 @@ class MpsManager:
         self._modes, self._keeping = dict(self._store.load() or {}), False
         ordered = self._orders.load() or Orders()
         async with anyio.create_task_group() as tasks:
-            with self._state.bus.subscribe(Snapshot, Roles) as changes:
+            with self._state.bus.subscribe(Snapshot, Roles, Findings) as changes:
                 while True:
                     snapshot, roles = self._state.inventory.current, self._state.roles.current.by_uuid
                     shared, statuses = self._shared(), self._statuses()
@@ -67,12 +69,12 @@ class MpsManager:
                     )
 
     def _shared(self) -> dict[str, Role]:
-        """MPS does not begin on a GPU that is held in another way: exclusive mode would break its pod."""
-        roles = self._state.roles.current
-        held = {finding.device for finding in roles.findings} - self._modes.keys()
+        """MPS does not begin on a GPU that is somebody else's: exclusive mode would break their work."""
+        findings = self._state.findings.current.all
+        held = {finding.device for finding in findings if finding.code in _NOT_OURS} - self._modes.keys()
         return {
             uuid: role
-            for uuid, role in roles.by_uuid.items()
+            for uuid, role in self._state.roles.current.by_uuid.items()
             if role.sharing is Sharing.MPS and uuid not in held
         }
 

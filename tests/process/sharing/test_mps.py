@@ -141,3 +141,14 @@ async def test_a_gpu_whose_mode_cannot_be_set_is_withheld_alone(node, kubelet, c
     agent = await start()
     await finds(agent, "mps-failed", "GPU 0: its compute mode cannot be set")
     assert await kubelet.offered(2, GPU) == [f"{node.gpus[1].uuid}::{n}" for n in range(2)]
+
+
+async def test_an_excluded_gpu_is_left_alone_until_it_is_let_in(node, kubelet, api, configs, start):
+    configs.put(default=sharing(2, "mps"))
+    api.set_annotations({"gpu-node-agent/exclude": "0"})
+    await start()
+    await kubelet.offered(2)
+    assert (len(limits(node)), modes(node)) == (1, [0, 3])
+    api.set_annotations({"gpu-node-agent/exclude": None})
+    await kubelet.offered(4)
+    assert (len(limits(node)), modes(node)) == (2, [3, 3])
