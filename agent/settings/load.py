@@ -185,7 +185,7 @@ def _explain(error: ErrorDetails, origins: Mapping[Place, str]) -> tuple[str, st
     starts = (place[:length] for length in range(len(place), 0, -1))
     origin = next((origins[start] for start in starts if start in origins), None)
     if origin is None:  # a rule about a whole section
-        inside = (origin for key, origin in origins.items() if key[: len(place)] == place)
+        inside = (origin for key, origin in origins.items() if key[:-1] == place)
         origin = ", ".join(inside) or dotted(tuple(map(str, place)))
 
     if error["type"] == "missing":

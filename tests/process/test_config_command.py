@@ -64,3 +64,19 @@ def test_schema_describes_nvidias_keys_and_ours(gpu_agent):
     assert keys["agent"]["properties"]["http"]["properties"]["port"]["maximum"] == 65535
     assert keys["agent"]["additionalProperties"] is False
     assert "$ref" not in text
+
+
+def test_check_and_schema_know_the_sharing_rules(gpu_agent, tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text("sharing:\n  mps:\n    resources:\n" + "    - {name: gpu, replicas: 2}\n" * 2)
+    done = gpu_agent("config", "check", file)
+    assert done.returncode == 1
+    assert done.stderr.startswith(
+        f"error: {file}:2: sharing.mps: mps.resources[0] and mps.resources[1] overlap"
+    )
+
+    sharing = json.loads(gpu_agent("config", "schema").stdout)["properties"]["sharing"]
+    block = sharing["properties"]["timeSlicing"]["anyOf"][0]["properties"]
+    rule = block["resources"]["items"]
+    assert block["renameByDefault"]["type"] == "boolean"
+    assert (rule["required"], rule["properties"]["replicas"]["minimum"]) == (["name", "replicas"], 2)
