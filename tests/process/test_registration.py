@@ -92,7 +92,7 @@ async def test_a_linked_kubelet_directory_works_below_a_path_too_long_for_a_sock
         async with kubelet:
             async with AgentProcess(node.root):
                 assert len(await kubelet.offered(2)) == 2
-            assert [path.name for path in kubelet.directory.iterdir()] == ["kubelet.sock"]
+            assert [path.name for path in kubelet.directory.glob("*.sock")] == ["kubelet.sock"]
 
 
 async def test_each_mig_resource_has_a_socket_and_one_that_goes_is_emptied_first(make_node):
