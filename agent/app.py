@@ -64,7 +64,7 @@ async def run_agent(configuration: Configuration) -> None:
 
 
 async def _serve_node(state: State, host: Host, configuration: Configuration) -> None:
-    api = Api(state.settings.current.kubeconfig)
+    api = Api(state.settings.current.kubeconfig, state.metrics)
     lock = await _be_the_only_agent(state, host)
     try:
         async with anyio.create_task_group() as tasks:
@@ -79,6 +79,7 @@ async def _serve_node(state: State, host: Host, configuration: Configuration) ->
             await configured.wait()
 
             driver = DriverWatcher(state, host)
+            state.metrics.adopt(driver.nvml.latency)
             ledger = Ledger(state, host, driver.nvml)
             start("driver", driver.run)
             start("ledger", ledger.run)

@@ -39,6 +39,7 @@ class Context(Generic[S]):
         self.name = name
         self.state = state
         self.bus = state.bus
+        self.metrics = state.metrics
         self.host = host
         self.api = api
         self.nvml = nvml

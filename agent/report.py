@@ -1,6 +1,7 @@
 """The agent's state as JSON, for `/status` and the commands. Keys may be added, but never change."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from agent import __version__
@@ -45,6 +46,7 @@ def status_report(state: State) -> Json:
             for name, listed in offers.resources.items()
         },
         "config": state.wishes.current.by_owner.get("config", Wish()).annotations.get(IN_FORCE),
+        "usage": {uuid: asdict(usage) for uuid, usage in state.usage.current.by_uuid.items()},
         "holders": list(_holder_reports(state.holders.current)),
         "plugins": {
             name: {"state": status.phase, "restarts": status.restarts}

@@ -96,7 +96,15 @@ def health_table():
     return table(["Signal", "Meaning", "Verdict", "Remedy"], [[name, *rule] for name, rule in rows.items()])
 
 
+def fields_table():
+    from agent.plugins.metrics.fields import FIELDS
+
+    rows = [[code(name), field.kind, "yes" * field.default, field.help] for name, field in FIELDS.items()]
+    return table(["Field", "Type", "Default", "Meaning"], rows)
+
+
 TABLES = {
+    "fields": fields_table,
     "health": health_table,
     "settings": settings_table,
     "upstream": upstream_table,

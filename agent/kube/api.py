@@ -11,6 +11,7 @@ import orjson
 
 from agent import __version__
 from agent.kube.errors import ApiError
+from agent.metrics import Registry
 
 Json = dict[str, Any]
 Verb = Literal["get", "list", "watch", "create", "update", "patch", "delete"]
@@ -40,7 +41,8 @@ class Target(NamedTuple):
 class Api:
     """Connects on first use. Every failure is an ApiError."""
 
-    def __init__(self, kubeconfig: str | None) -> None:
+    def __init__(self, kubeconfig: str | None, metrics: Registry) -> None:
+        self._requests = metrics.counter("gpu_agent_api_requests_total", "Requests to the API server.")
         self.configured = bool(kubeconfig or os.environ.get("KUBERNETES_SERVICE_HOST"))
         self._kubeconfig = kubeconfig
         self._transport: Any = None
@@ -77,8 +79,16 @@ class Api:
         }
         transport = await self._opened(verb, target)
         try:
-            with anyio.fail_after(_SECONDS):
-                response = await transport.send(_METHODS.get(verb, "GET"), target.path, query, headers, body)
+            response = None
+            try:
+                with anyio.fail_after(_SECONDS):
+                    response = await transport.send(
+                        _METHODS.get(verb, "GET"), target.path, query, headers, body
+                    )
+            finally:
+                self._requests.add(
+                    verb=verb, resource=target.resource, code=getattr(response, "status", "none")
+                )
             async with response:
                 with anyio.fail_after(seconds):
                     if not response.ok:

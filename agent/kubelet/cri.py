@@ -48,3 +48,20 @@ async def list_sandboxes(socket: Path) -> dict[str, Sandbox]:
         found.pod.uid: Sandbox(Subject(found.pod.namespace, found.pod.name, found.pod.uid), found.state == 0)
         for found in sorted(listing.sandboxes, key=lambda found: found.state, reverse=True)
     }
+
+
+class Container(NamedTuple):
+    pod_uid: str
+    name: str
+
+
+async def list_containers(socket: Path) -> dict[str, Container]:
+    """By container id. Raises CallError."""
+    async with connect(socket, _SECONDS) as channel:
+        listing = await RuntimeServiceStub(channel).ListContainers(wire.ContainerQuestion())
+    return {
+        found.id: Container(
+            found.labels["io.kubernetes.pod.uid"], found.labels["io.kubernetes.container.name"]
+        )
+        for found in listing.containers
+    }

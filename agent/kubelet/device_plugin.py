@@ -14,6 +14,7 @@ from agent.kubelet.sockets import connect
 from agent.kubelet.wire import device_plugin_pb2 as wire
 from agent.kubelet.wire.device_plugin_grpc import DevicePluginBase, RegistrationStub
 from agent.log import Log
+from agent.metrics import Registry
 from agent.model.injection import Grant, Mount
 
 # The kubelet dials back before it answers, and allows itself 10 s for that.
@@ -35,6 +36,8 @@ class Listed(NamedTuple):
 
 
 class Backend(Protocol):
+    name: str
+
     def watch(self) -> AbstractContextManager[AsyncIterator[Sequence[Listed]]]:
         """The device list, now and after each change, for as long as the kubelet listens."""
 
@@ -52,8 +55,12 @@ async def register(kubelet_socket: Path, socket_name: str, resource: str) -> Non
 
 
 class DevicePluginService(DevicePluginBase):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, metrics: Registry) -> None:
         self._backend = backend
+        self._latency = metrics.histogram("gpu_agent_rpc_duration_seconds", "Time to answer the kubelet.")
+        self._allocations = metrics.counter(
+            "gpu_agent_allocations_total", "Containers that asked for devices."
+        )
 
     async def GetDevicePluginOptions(self, stream: Stream[wire.Nothing, wire.Options]) -> None:
         await _request(stream)
@@ -69,7 +76,8 @@ class DevicePluginService(DevicePluginBase):
         reply = wire.Preferences()
         for question in (await _request(stream)).containers:
             try:
-                ids = self._backend.prefer(question.available[:], question.required[:], question.size)
+                with self._latency.timing(method="GetPreferredAllocation"):
+                    ids = self._backend.prefer(question.available[:], question.required[:], question.size)
             except Exception:
                 # An error here would fail the pod, while with no advice the kubelet just picks by itself.
                 log.exception("Could not work out a preferred allocation")
@@ -80,7 +88,7 @@ class DevicePluginService(DevicePluginBase):
     async def Allocate(self, stream: Stream[wire.Requests, wire.Grants]) -> None:
         reply = wire.Grants()
         for request in (await _request(stream)).containers:
-            with _explained():
+            with self._latency.timing(method="Allocate"), self._explained():
                 _encode(self._backend.allocate(request.ids[:]), reply.containers.add())
         await stream.send_message(reply)
 
@@ -88,24 +96,28 @@ class DevicePluginService(DevicePluginBase):
         await _request(stream)
         await stream.send_message(wire.Nothing())
 
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        result = "failed"
+        try:
+            yield
+            result = "granted"
+        except RefusedError as error:
+            result = "refused"
+            log.warning("Refused an allocation", reason=error)
+            raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+        except Exception as error:
+            log.exception("Could not allocate")
+            raise GRPCError(Status.INTERNAL, f"gpu-node-agent failed: {error!r}") from None
+        finally:
+            self._allocations.add(resource=self._backend.name, result=result)
+
 
 async def _request(stream: Stream[T, Any]) -> T:
     request = await stream.recv_message()
     if request is None:
         raise GRPCError(Status.INVALID_ARGUMENT, "the call carried no request")
     return request
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        log.warning("Refused an allocation", reason=error)
-        raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
-    except Exception as error:
-        log.exception("Could not allocate")
-        raise GRPCError(Status.INTERNAL, f"gpu-node-agent failed: {error!r}") from None
 
 
 def _device_list(devices: Sequence[Listed]) -> wire.DeviceList:

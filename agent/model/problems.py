@@ -363,6 +363,12 @@ STATE_NOT_SAVED = Problem(
     "The agent cannot write its state, and would forget it at a restart.",
     "Make /var/lib/gpu-node-agent writable, or free some space.",
 )
+COUNTERS_IGNORED = Problem(
+    "counters-ignored",
+    WARNING,
+    "A line of the counters file, or the whole file, cannot be used. The rest is exported.",
+    "Correct that line, or comment it out with #.",
+)
 SETTING_IGNORED = Problem(
     "setting-ignored",
     WARNING,

@@ -13,6 +13,8 @@ from typing import Any
 
 import anyio
 
+from agent.metrics import Histogram
+
 MAX_UNREAPED = 3
 DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 9, 15, 16, 18
 # Also not initialised, no permission, and blocked by the operating system.
@@ -36,7 +38,8 @@ class WorkerLostError(NvmlError):
 
 
 class Worker:
-    def __init__(self, process: subprocess.Popen[bytes], channel: socket.socket) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], channel: socket.socket, latency: Histogram) -> None:
+        self._latency = latency
         self.process = process
         self._channel = channel
 
@@ -47,7 +50,10 @@ class Worker:
     async def ask(self, query: str, *arguments: object, seconds: float) -> Any:
         """One question at a time. A question that is cancelled or goes unanswered ends the worker."""
         try:
-            with anyio.fail_after(seconds):
+            with (
+                anyio.fail_after(seconds),
+                self._latency.timing(query=arguments[2] if query == "checked" else query),
+            ):
                 reply = json.loads(await self._exchange(json.dumps([query, arguments]).encode() + b"\n"))
         except TimeoutError:
             self.end()
@@ -93,6 +99,9 @@ class Workers:
     """Every worker that may still hold the driver. One that is stuck in the kernel outlives SIGKILL."""
 
     def __init__(self) -> None:
+        self.latency = Histogram(
+            "gpu_agent_nvml_duration_seconds", "Time that the worker takes over a query."
+        )
         self._workers: list[Worker] = []
         # All workers send their events here, so the listener need not care which one is in office.
         self._events, self._events_inlet = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -132,7 +141,7 @@ class Workers:
                 ours.close()
                 raise NvmlError(f"the NVML worker cannot be started: {error}") from error
         ours.setblocking(False)
-        self._workers.append(Worker(process, ours))
+        self._workers.append(Worker(process, ours, self.latency))
         return self._workers[-1]
 
     async def end_all(self, seconds: float) -> bool:

@@ -26,9 +26,28 @@ class LogSettings(Section):
     format: Annotated[Literal["text", "json"], _AnyCase] = Field("text", description="The form of log lines.")
 
 
+def _address_and_port(listen: str) -> tuple[str, int]:
+    address, colon, port = listen.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) <= 65535):
+        raise ValueError("should be :PORT or ADDRESS:PORT")
+    return address.strip("[]"), int(port)
+
+
 class HttpSettings(Section):
     address: str = Field("", description="The address of the probes and of /status. Empty means all.")
     port: int = Field(9400, ge=0, le=65535, description="Their port. 0 takes a free one and logs it.")
+    listen: str | None = Field(None, description="A second place to serve the same, as [ADDRESS]:PORT.")
+
+    @property
+    def second_listener(self) -> tuple[str, int] | None:
+        return _address_and_port(self.listen) if self.listen else None
+
+    @field_validator("listen")
+    @classmethod
+    def _has_a_port(cls, listen: str | None) -> str | None:
+        if listen:
+            cls._is_an_address(_address_and_port(listen)[0])
+        return listen
 
     @field_validator("address")
     @classmethod

@@ -37,6 +37,17 @@ ALIASES = (
     Alias("configs.fallbacks", "--fallback-strategies", "FALLBACK_STRATEGIES"),
     Alias("health.disable_xids", variables="DP_DISABLE_HEALTHCHECKS"),
     Alias("health.enable_xids", variables="DP_ENABLE_HEALTHCHECKS"),
+    Alias("metrics.counters_file", "--collectors -f", "DCGM_EXPORTER_COLLECTORS"),
+    Alias("metrics.interval_ms", "--collect-interval -c", "DCGM_EXPORTER_INTERVAL"),
+    Alias("http.listen", "--address -a", "DCGM_EXPORTER_LISTEN"),
+    Alias("metrics.no_hostname", "--no-hostname -n", "DCGM_EXPORTER_NO_HOSTNAME", switch=True),
+    Alias("metrics.xid_window_ms", "--xid-count-window-size -x", "DCGM_EXPORTER_XID_COUNT_WINDOW_SIZE"),
+    Alias(
+        "metrics.clock_events_window_ms",
+        "--clock-events-count-window-size",
+        "DCGM_EXPORTER_CLOCK_EVENTS_COUNT_WINDOW_SIZE",
+    ),
+    Alias(None, "--kubernetes -k", "DCGM_EXPORTER_KUBERNETES", switch=True),
     Alias("kubelet.socket", "--kubelet-socket", "KUBELET_SOCKET"),
     Alias(
         "driver.root", "--driver-root --nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot"

@@ -1,5 +1,6 @@
 """The agent's whole shared state. To hear of a cell's changes, subscribe to the type of its value."""
 
+from agent.metrics import Registry
 from agent.model import problems
 from agent.model.coordination import Coordination, Requests, read_coordination
 from agent.model.health import ErrorCounts
@@ -10,6 +11,7 @@ from agent.model.mps import MpsState
 from agent.model.node import NodeView
 from agent.model.roles import Roles
 from agent.model.runtime import Runtime
+from agent.model.usage import Usage
 from agent.settings.core import Settings
 from agent.state.board import Board
 from agent.state.bus import Bus, Cell
@@ -21,6 +23,7 @@ from agent.state.plugins import Plugins, PluginTable
 class State:
     def __init__(self, settings: Settings) -> None:
         self.bus = Bus()
+        self.metrics = Registry()
         self.settings = Cell(self.bus, settings)
         self.inventory = Cell(self.bus, Snapshot())
         self.runtime = Cell[Runtime | None](self.bus, None)
@@ -30,6 +33,7 @@ class State:
         self.roles = Cell(self.bus, Roles())
         self.mps = Cell(self.bus, MpsState())
         self.errors = Cell(self.bus, ErrorCounts())
+        self.usage = Cell(self.bus, Usage())
         self.findings = Board(self.bus)
         self.plugins = PluginTable(self.bus, Plugins())
         self.node = Cell[NodeView | None](self.bus, None)

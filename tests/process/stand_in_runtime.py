@@ -27,6 +27,10 @@ class _Service(RuntimeServiceBase):
         await stream.recv_message()
         await stream.send_message(wire.SandboxList())
 
+    async def ListContainers(self, stream):  # noqa: N802
+        await stream.recv_message()
+        await stream.send_message(wire.ContainerList())
+
 
 def runtime(root, socket, name, version, config=None):
     """Use it with `async with`."""

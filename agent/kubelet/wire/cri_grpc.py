@@ -26,6 +26,10 @@ class RuntimeServiceBase(abc.ABC):
     async def ListPodSandbox(self, stream: 'grpclib.server.Stream[agent.kubelet.wire.cri_pb2.SandboxQuestion, agent.kubelet.wire.cri_pb2.SandboxList]') -> None:
         pass
 
+    @abc.abstractmethod
+    async def ListContainers(self, stream: 'grpclib.server.Stream[agent.kubelet.wire.cri_pb2.ContainerQuestion, agent.kubelet.wire.cri_pb2.ContainerList]') -> None:
+        pass
+
     def __mapping__(self) -> typing.Dict[str, grpclib.const.Handler]:
         return {
             '/runtime.v1.RuntimeService/Version': grpclib.const.Handler(
@@ -45,6 +49,12 @@ class RuntimeServiceBase(abc.ABC):
                 grpclib.const.Cardinality.UNARY_UNARY,
                 agent.kubelet.wire.cri_pb2.SandboxQuestion,
                 agent.kubelet.wire.cri_pb2.SandboxList,
+            ),
+            '/runtime.v1.RuntimeService/ListContainers': grpclib.const.Handler(
+                self.ListContainers,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                agent.kubelet.wire.cri_pb2.ContainerQuestion,
+                agent.kubelet.wire.cri_pb2.ContainerList,
             ),
         }
 
@@ -69,4 +79,10 @@ class RuntimeServiceStub:
             '/runtime.v1.RuntimeService/ListPodSandbox',
             agent.kubelet.wire.cri_pb2.SandboxQuestion,
             agent.kubelet.wire.cri_pb2.SandboxList,
+        )
+        self.ListContainers = grpclib.client.UnaryUnaryMethod(
+            channel,
+            '/runtime.v1.RuntimeService/ListContainers',
+            agent.kubelet.wire.cri_pb2.ContainerQuestion,
+            agent.kubelet.wire.cri_pb2.ContainerList,
         )

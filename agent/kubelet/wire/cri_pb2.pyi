@@ -62,3 +62,27 @@ class SandboxList(_message.Message):
     SANDBOXES_FIELD_NUMBER: _ClassVar[int]
     sandboxes: _containers.RepeatedCompositeFieldContainer[SandboxList.Sandbox]
     def __init__(self, sandboxes: _Optional[_Iterable[_Union[SandboxList.Sandbox, _Mapping]]] = ...) -> None: ...
+
+class ContainerQuestion(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ContainerList(_message.Message):
+    __slots__ = ("containers",)
+    class Container(_message.Message):
+        __slots__ = ("id", "labels")
+        class LabelsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        ID_FIELD_NUMBER: _ClassVar[int]
+        LABELS_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        labels: _containers.ScalarMap[str, str]
+        def __init__(self, id: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    CONTAINERS_FIELD_NUMBER: _ClassVar[int]
+    containers: _containers.RepeatedCompositeFieldContainer[ContainerList.Container]
+    def __init__(self, containers: _Optional[_Iterable[_Union[ContainerList.Container, _Mapping]]] = ...) -> None: ...

@@ -5,11 +5,13 @@ from typing import Any
 
 import pynvml
 
-from agent.nvml.queries import health, inventory, usage
+from agent.nvml.queries import health, inventory, telemetry, usage
 
 # These take a handle, and are reached through `checked`.
 _ON_A_GPU: dict[str, Callable[..., Any]] = {
     "health": health.health,
+    "telemetry": telemetry.telemetry,
+    "peer_status": telemetry.peer_status,
     "processes": usage.processes,
     "compute_mode": pynvml.nvmlDeviceGetComputeMode,
     "set_compute_mode": pynvml.nvmlDeviceSetComputeMode,

@@ -87,7 +87,7 @@ class Endpoint:
             return
         try:
             path = HostWriter(self._context.host).place(under(directory, socket_name(self._resource.name)))
-            async with serve(path, DevicePluginService(self._resource)) as listening:
+            async with serve(path, DevicePluginService(self._resource, self._context.metrics)) as listening:
                 while listening.reachable and kubelet_socket(self._context) == kubelet:
                     await self._register_once(kubelet, path, listening)
         except OSError as error:

@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.4
 # An editor empties a file before it writes it, and an empty config is valid.
 _SETTLE_SECONDS = 0.15
 _FIXED_AT_START = ("host_root", "node_name", "namespace", "kubeconfig", "http", "configs")
+_RELOADS = ("gpu_agent_config_reloads_total", "Changes of the config file, or of its label.")
 
 log = logging.Log("config")
 
@@ -119,7 +120,10 @@ class Configuration:
         if self._source and (config != self._in_force or not self._started):
             log.info("A config is in force", config=_title(config))
             if self._started:
+                state.metrics.counter(*_RELOADS).add(result="applied")
                 state.events.post(Event("ConfigApplied", f"The config {_title(config)} is in force."))
+        if findings and findings[0] not in state.findings.current.all:
+            state.metrics.counter(*_RELOADS).add(result="refused")
         self._in_force, self.loaded = config, loaded
         settings, deferred = self._without_deferred(state.settings.current, loaded.settings)
         if settings.log != state.settings.current.log:

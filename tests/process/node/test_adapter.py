@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from agent.kube.api import Api
+from agent.metrics import Registry
 from agent.model.backoff import Backoff
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.node import Condition, Event, Wish
@@ -26,7 +27,7 @@ THEIRS = {"key": "theirs", "effect": "NoSchedule"}
 async def start(api, monkeypatch):
     monkeypatch.setenv("no_proxy", api.env["no_proxy"])
     monkeypatch.setattr(Backoff, "next", lambda _: 0.01)
-    client, tasks = Api(api.env["KUBECONFIG"]), []
+    client, tasks = Api(api.env["KUBECONFIG"], Registry()), []
 
     def run(name=api.name, *, status=False):
         state = State(Settings())

@@ -1,0 +1,165 @@
+"""Sensors and counters, in NVML's own units. A source is a name here, `field:N`, or `gpm:N`."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pynvml as nvml
+
+from agent.nvml.queries.calls import fields, optional
+from agent.nvml.queries.usage import processes
+
+_ALL_LINKS = 0xFFFFFFFF
+_GPM_LEAST_SECONDS = 0.15
+
+
+def _memory(handle: Any) -> dict[str, int]:
+    # The older call counts what the driver reserves as used.
+    info = optional(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2) or nvml.nvmlDeviceGetMemoryInfo(
+        handle
+    )
+    return {
+        name: getattr(info, name) for name in ("total", "used", "free", "reserved") if hasattr(info, name)
+    }
+
+
+def _utilization(handle: Any) -> dict[str, int]:
+    rates = nvml.nvmlDeviceGetUtilizationRates(handle)
+    return {"gpu": rates.gpu, "memory": rates.memory}
+
+
+def _licensed(handle: Any) -> int:
+    found = nvml.nvmlDeviceGetGridLicensableFeatures(handle)
+    features = found.gridLicensableFeatures[: found.licensableFeaturesCount]
+    vgpu = (f for f in features if f.featureCode == nvml.NVML_GRID_LICENSE_FEATURE_CODE_VGPU)
+    return int(bool(found.isGridLicenseSupported) and any(feature.featureState for feature in vgpu))
+
+
+def _nvlink_kib(handle: Any, link: int) -> int | None:
+    directions = fields(handle, [(138, link), (139, link)])
+    return None if None in directions else sum(directions)
+
+
+_SOURCES: dict[str, Callable[[Any], Any]] = {
+    "memory": _memory,
+    "utilization": _utilization,
+    "sm_clock": lambda h: nvml.nvmlDeviceGetClockInfo(h, nvml.NVML_CLOCK_SM),
+    "memory_clock": lambda h: nvml.nvmlDeviceGetClockInfo(h, nvml.NVML_CLOCK_MEM),
+    "max_sm_clock": lambda h: nvml.nvmlDeviceGetMaxClockInfo(h, nvml.NVML_CLOCK_SM),
+    "max_memory_clock": lambda h: nvml.nvmlDeviceGetMaxClockInfo(h, nvml.NVML_CLOCK_MEM),
+    "clock_events": nvml.nvmlDeviceGetCurrentClocksEventReasons,
+    "performance_state": nvml.nvmlDeviceGetPerformanceState,
+    "temperature": lambda h: nvml.nvmlDeviceGetTemperature(h, nvml.NVML_TEMPERATURE_GPU),
+    "fan": nvml.nvmlDeviceGetFanSpeed,
+    "power": nvml.nvmlDeviceGetPowerUsage,
+    "power_limit": nvml.nvmlDeviceGetPowerManagementLimit,
+    "enforced_power_limit": nvml.nvmlDeviceGetEnforcedPowerLimit,
+    "energy": nvml.nvmlDeviceGetTotalEnergyConsumption,
+    "encoder": lambda h: nvml.nvmlDeviceGetEncoderUtilization(h)[0],
+    "decoder": lambda h: nvml.nvmlDeviceGetDecoderUtilization(h)[0],
+    "pcie_replays": nvml.nvmlDeviceGetPcieReplayCounter,
+    "pcie_generation": nvml.nvmlDeviceGetCurrPcieLinkGeneration,
+    "pcie_width": nvml.nvmlDeviceGetCurrPcieLinkWidth,
+    "pcie_tx": lambda h: nvml.nvmlDeviceGetPcieThroughput(h, nvml.NVML_PCIE_UTIL_TX_BYTES),
+    "pcie_rx": lambda h: nvml.nvmlDeviceGetPcieThroughput(h, nvml.NVML_PCIE_UTIL_RX_BYTES),
+    "nvlink_kib": lambda h: _nvlink_kib(h, _ALL_LINKS),
+    "nvlink0_kib": lambda h: _nvlink_kib(h, 0),
+    "licensed": _licensed,
+    "nvml_version": lambda _: nvml.nvmlSystemGetNVMLVersion(),
+    "serial": nvml.nvmlDeviceGetSerial,
+    "vbios": nvml.nvmlDeviceGetVbiosVersion,
+    "inforom_image": nvml.nvmlDeviceGetInforomImageVersion,
+    "inforom_oem": lambda h: nvml.nvmlDeviceGetInforomVersion(h, nvml.NVML_INFOROM_OEM),
+    "inforom_ecc": lambda h: nvml.nvmlDeviceGetInforomVersion(h, nvml.NVML_INFOROM_ECC),
+    "inforom_power": lambda h: nvml.nvmlDeviceGetInforomVersion(h, nvml.NVML_INFOROM_POWER),
+}
+
+
+def telemetry(
+    handle: Any, sources: list[str], instances: list[tuple[int, int]], since: float
+) -> dict[str, Any]:
+    """`instances` are (MIG index, GPU instance id). What cannot be read is left out."""
+    field_ids, gpm_ids = (
+        [int(source.partition(":")[2]) for source in sources if source.startswith(kind)]
+        for kind in ("field:", "gpm:")
+    )
+    values = {source: optional(_SOURCES[source], handle) for source in sources if source in _SOURCES}
+    values |= {f"field:{id_}": value for id_, value in zip(field_ids, fields(handle, field_ids), strict=True)}
+    support = optional(nvml.nvmlGpmQueryDeviceSupport, handle) if gpm_ids else None
+    gpm_ids = gpm_ids if support and support.isSupportedDevice else []
+
+    parts = {}
+    for index, instance in instances:
+        if device := optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
+            parts[instance] = {
+                "memory": optional(_memory, device),
+                **_profiler.read(handle, instance, gpm_ids),
+            }
+    running = optional(processes, handle)
+    return {
+        "values": values | ({} if instances else _profiler.read(handle, None, gpm_ids)),
+        "instances": list(parts.items()),
+        "processes": running,
+        "busy": _busy_processes(handle, since) if running else [],
+    }
+
+
+def peer_status(handle: Any, peers: list[int]) -> list[int | None]:
+    def status(peer: int) -> int | None:
+        with suppress(nvml.NVMLError):  # a peer's trouble is not this GPU's
+            other = nvml.nvmlDeviceGetHandleByIndex(peer)
+            return int(nvml.nvmlDeviceGetP2PStatus(handle, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK))
+        return None
+
+    return list(map(status, peers))
+
+
+def _busy_processes(handle: Any, since: float) -> list[tuple[int, float]] | None:
+    """Mean SM utilisation in percent, by PID. NVML has samples only of those that did something."""
+    try:
+        samples = nvml.nvmlDeviceGetProcessUtilization(handle, int(since * 1e6))
+    except nvml.NVMLError as error:
+        return [] if error.value in (nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_SUCCESS) else None
+    by_pid = defaultdict(list)
+    for sample in samples:
+        by_pid[sample.pid].append(sample.smUtil)
+    return [(pid, sum(percents) / len(percents)) for pid, percents in by_pid.items()]
+
+
+class _Profiler:
+    """GPM gives averages between two samples. The last one is kept, so the first reading has none."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, int | None], tuple[Any, float]] = {}
+
+    def read(self, handle: Any, instance: int | None, ids: list[int]) -> dict[str, float]:
+        if not ids:
+            return {}
+        key = (nvml.nvmlDeviceGetUUID(handle), instance)
+        before, when = self._last.get(key, (None, 0))
+        if time.monotonic() - when < _GPM_LEAST_SECONDS or not (sample := optional(nvml.nvmlGpmSampleAlloc)):
+            return {}
+        if instance is None:
+            taken = optional(nvml.nvmlGpmSampleGet, handle, sample)
+        else:
+            taken = optional(nvml.nvmlGpmMigSampleGet, handle, instance, sample)
+        values = self._between(before, sample, ids) if taken and before else {}
+        self._last.pop(key, None)
+        if taken:
+            self._last[key] = (sample, time.monotonic())
+        for spent in filter(None, (before, None if taken else sample)):
+            optional(nvml.nvmlGpmSampleFree, spent)
+        return values
+
+    def _between(self, before: Any, after: Any, ids: list[int]) -> dict[str, float]:
+        request = nvml.c_nvmlGpmMetricsGet_t(nvml.NVML_GPM_METRICS_GET_VERSION, len(ids), before, after)
+        for slot, id_ in enumerate(ids):
+            request.metrics[slot].metricId = id_
+        metrics = request.metrics[: len(ids)] if optional(nvml.nvmlGpmMetricsGet, request) else ()
+        return {f"gpm:{m.metricId}": m.value for m in metrics if m.nvmlReturn == 0 and math.isfinite(m.value)}
+
+
+_profiler = _Profiler()
