@@ -1,0 +1,58 @@
+"""What each pod holds and uses. Each process counts in exactly one series, so these can be summed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from time import monotonic
+
+from agent.metrics import Family, labels
+from agent.model.devices import Gpu
+from agent.model.holders import Holders
+from agent.model.roles import device_of
+from agent.plugins.metrics.dcgm import pod_labels
+from agent.plugins.metrics.sample import Sample
+
+_FAMILIES = {
+    "pod_devices": "IDs of a device that a container holds.",
+    "pod_memory_used_bytes": "GPU memory that a container's processes use.",
+    "pod_utilization_ratio": "Share of time that a container's processes keep the GPU busy.",
+    "device_idle_seconds": "For how long an allocated device has done nothing. 0 while it works.",
+    "unallocated_processes": "Processes on a device that belong to none of its allocations.",
+    "unallocated_memory_used_bytes": "GPU memory that they use.",
+}
+
+
+def pod_families(sampled: Sequence[tuple[Gpu, Sample]], holders: Holders) -> Iterator[Family]:
+    series: dict[str, dict[str, float]] = {name: {} for name in _FAMILIES}
+    for gpu, sample in sampled:
+        for name, key, value in _samples(gpu, sample, holders):
+            series[name][key] = series[name].get(key, 0) + value
+    for name, help_ in _FAMILIES.items():
+        yield Family(f"gpu_agent_{name}", "gauge", help_, series[name].items())
+
+
+def _samples(gpu: Gpu, sample: Sample, holders: Holders) -> Iterator[tuple[str, str, float]]:
+    where = {gpu.uuid: labels(gpu=gpu.index, UUID=gpu.uuid)}
+    where |= {part.uuid: f"{where[gpu.uuid]},{labels(mig_uuid=part.uuid)}" for part in gpu.mig_devices}
+    processes, held = sample.processes, set[str]()
+    for hold in holders.holds:
+        counts = Counter(device for device in map(device_of, hold.ids) if device in where)
+        held |= counts.keys()
+        for device, count in counts.items() if hold.pod and hold.pod.name else ():
+            key = f"{where[device]},{labels(resource=hold.resource, **pod_labels(hold))}"
+            yield "pod_devices", key, count
+            if processes is not None:
+                own = [process for process in processes if process.hold == hold and process.device == device]
+                if all(process.memory_bytes is not None for process in own):
+                    yield "pod_memory_used_bytes", key, sum(process.memory_bytes or 0 for process in own)
+                if not gpu.mig_enabled and all(process.utilization is not None for process in own):
+                    yield "pod_utilization_ratio", key, sum(process.utilization or 0 for process in own)
+
+    now = monotonic()
+    for device in sorted(held):
+        yield "device_idle_seconds", where[device], round(now - sample.idle_since.get(device, now), 3)
+    for process in processes or ():
+        if process.hold is None and process.device in where:
+            key = f"{where[process.device]},{labels(process=process.name)}"
+            yield "unallocated_processes", key, 1
+            if process.memory_bytes is not None:
+                yield "unallocated_memory_used_bytes", key, process.memory_bytes
