@@ -23,7 +23,7 @@ def test_with_keep_its_suggestions_work_until_ctrl_c(gpu_agent, tmp_path):
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
         try:
             suggestions = (line for line in demo.stdout if line.startswith("  gpu-agent "))
-            for _ in range(3):
+            for _ in range(5):
                 done = gpu_agent(*shlex.split(next(suggestions))[1:])
                 assert done.returncode == 0, done.stdout + done.stderr
         finally:

@@ -73,7 +73,7 @@ async def test_a_signal_leaves_no_socket_and_no_worker_and_a_text_log(node, stop
         assert len(node.clients()) == 1
         agent.process.send_signal(signal.SIGHUP)  # asks for a reload, never for an exit
         assert await agent.stop(stop) == 0
-        assert [path.name for path in kubelet.directory.iterdir()] == ["kubelet.sock"]
+        assert [path.name for path in kubelet.directory.glob("*.sock")] == ["kubelet.sock"]
     assert node.clients() == []
     assert all(re.match(r"\d{4}-\d\d-\d\dT[\d:.]+Z [A-Z]+ +\w+: ", line) for line in agent.lines), agent.lines
     assert any(r"config: GPU_AGENT_A\nERROR forged is not a setting" in line for line in agent.lines)

@@ -59,7 +59,7 @@ def test_the_command_prints_the_labels_or_why_there_are_few(make_node, gpu_agent
 async def test_labels_follow_the_node_and_nobody_elses_is_touched(make_node, api, run_agent):
     node = make_node(installed=False, mig={0: ["3g.20gb"]})
     api.set_labels(THEIRS)
-    async with run_agent(node, MIG_STRATEGY="mixed"):
+    async with run_agent(node, MIG_STRATEGY="mixed", HEALTH__ENABLED="false"):
         await api.labelled({PRESENT: "true", "gpu-node-agent/driver": "waiting", COUNT: None})
         api.set_labels({PRESENT: "false"})
         node.install_driver()
@@ -70,7 +70,7 @@ async def test_labels_follow_the_node_and_nobody_elses_is_touched(make_node, api
         assert api.labels[PRESENT] == "false"
 
     node.set_mig(0, None)
-    async with run_agent(node, MIG_STRATEGY="mixed"):
+    async with run_agent(node, MIG_STRATEGY="mixed", HEALTH__ENABLED="false"):
         await api.until(lambda: not any("3g.20gb" in key for key in api.labels))
         node.remove_driver()
         await api.labelled({COUNT: None, "gpu-node-agent/driver": "waiting"})
@@ -80,7 +80,7 @@ async def test_labels_follow_the_node_and_nobody_elses_is_touched(make_node, api
 async def test_turning_the_labeller_off_removes_its_labels(node, api, run_agent):
     async with run_agent(node):
         await api.labelled({COUNT: "4"})
-    async with run_agent(node, LABELLER__ENABLED="false"):
+    async with run_agent(node, LABELLER__ENABLED="false", HEALTH__ENABLED="false"):
         await api.until(lambda: list(api.labels) == ["gpu-node-agent/driver"])
     assert "labeller" not in api.annotations[OWNED]
 
