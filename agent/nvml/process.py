@@ -42,10 +42,11 @@ class Worker:
         self._latency = latency
         self.process = process
         self._channel = channel
+        self._asking = self._ended = False
 
     @property
     def usable(self) -> bool:
-        return self._channel.fileno() >= 0 and self.process.poll() is None
+        return not self._ended and self.process.poll() is None
 
     async def ask(self, query: str, *arguments: object, seconds: float) -> Any:
         """One question at a time. A question that is cancelled or goes unanswered ends the worker."""
@@ -69,20 +70,29 @@ class Worker:
         return reply["result"]
 
     def end(self) -> None:
-        if self._channel.fileno() >= 0:
+        if not self._ended:
+            self._ended = True
             self.process.kill()
-            self._channel.close()
+            # Closing a socket does not wake the task that waits on it, so that task closes it.
+            self._channel.shutdown(socket.SHUT_RDWR)
+            if not self._asking:
+                self._channel.close()
             # Nothing else may look at it for hours, and its death can take any time.
             threading.Thread(target=self.process.wait, name="reaper", daemon=True).start()
 
     async def _exchange(self, request: bytes) -> bytes:
         loop = asyncio.get_running_loop()
-        await loop.sock_sendall(self._channel, request)
-        reply = b""
-        while not reply.endswith(b"\n"):
-            if not (more := await loop.sock_recv(self._channel, 2**16)):
-                raise EOFError
-            reply += more
+        reply, self._asking = b"", True
+        try:
+            await loop.sock_sendall(self._channel, request)
+            while not reply.endswith(b"\n"):
+                if not (more := await loop.sock_recv(self._channel, 2**16)):
+                    raise EOFError
+                reply += more
+        finally:
+            self._asking = False
+            if self._ended:
+                self._channel.close()
         return reply
 
     async def _fate(self) -> str:

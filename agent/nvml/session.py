@@ -71,7 +71,7 @@ class Session:
                         return await self._ask(query, index, *arguments)
                 except WorkerLostError as error:
                     if self._closed:
-                        raise
+                        raise StartError("the driver is not in use") from error
                     harmless = not any(str(word).startswith("set_") for word in arguments)
                     probe = (query, index, *arguments) if harmless else ("gpu", index)
                     suspect = self._suspects[index] = _Suspect(str(error), probe)
@@ -133,7 +133,7 @@ class Session:
             raise StartError("the driver is not in use")
         return self._worker
 
-    async def _start_worker(self) -> Worker:
+    async def _start_worker(self, *, again: bool = True) -> Worker:
         worker = None
         try:
             worker = self._workers.spawn()
@@ -141,6 +141,8 @@ class Session:
         except NvmlError as error:
             if worker:
                 worker.end()
+            if again and isinstance(error, WorkerLostError) and not error.hung and not self._closed:
+                return await self._start_worker(again=False)  # it may have been killed from outside
             raise StartError(str(error), error.code) from error
         self.cuda_version = started["cuda_version"]
         return worker

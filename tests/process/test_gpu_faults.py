@@ -1,5 +1,6 @@
 """One bad GPU, query or worker takes down only itself."""
 
+import asyncio
 import os
 import signal
 from contextlib import asynccontextmanager, suppress
@@ -9,6 +10,8 @@ import anyio
 import pytest
 
 from agent.host.tree import Host
+from agent.nvml.process import Workers
+from agent.nvml.session import Session, StartError
 from agent.services.driver.survey import Surveyor
 from agent.settings.core import DriverSettings
 from agent.sim.demo.process import AgentProcess
@@ -20,7 +23,7 @@ HANG_SECONDS = 2
 
 @asynccontextmanager
 async def serving(node, hang_seconds=20):
-    env = {"GPU_AGENT_DRIVER__TIMEOUT": str(hang_seconds)}
+    env = {"GPU_AGENT_DRIVER__TIMEOUT": str(hang_seconds), "GPU_AGENT_HEALTH__ENABLED": "false"}
     async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root, env=env) as agent:
         await kubelet.offered(len(node.gpus))
         yield kubelet, agent
@@ -100,6 +103,37 @@ async def test_a_killed_worker_is_replaced_and_the_kubelet_sees_nothing(node):
         await kubelet.offered(3)
         assert kubelet.resources[GPU].lists[:-1] == lists
         assert len(kubelet.registrations) == 1
+
+
+@asynccontextmanager
+async def session_on(node):
+    pool = Workers()
+    nvml, cuda = (node.path(node.library_dir / name) for name in ("libnvidia-ml.so.1", "libcuda.so.1"))
+    try:
+        yield Session(pool, nvml, cuda, seconds=600), pool
+    finally:
+        await pool.end_all(5)
+
+
+async def test_a_worker_that_is_killed_while_it_starts_is_started_again(node):
+    node.hang(None, "nvmlInit")
+    async with session_on(node) as (session, pool):
+        count = asyncio.create_task(session.count())
+        await until(pool.alive)
+        pool.alive()[0].process.kill()
+        node.clear_faults()
+        assert await count == 4
+
+
+async def test_a_question_ends_at_once_when_the_driver_is_dropped_and_blames_no_gpu(node):
+    node.hang(0)
+    async with session_on(node) as (session, _):
+        await session.count()
+        question = asyncio.create_task(session.ask_about(0, "gpu"))
+        await anyio.wait_all_tasks_blocked()
+        session.close()
+        with anyio.fail_after(30), pytest.raises(StartError):
+            await question
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
