@@ -41,6 +41,7 @@ def show_modules(tree: Tree, state: State) -> None:
         live.show_devices(procfs.devices(state))
     else:
         tree.write("/proc/devices", procfs.devices(state))
+        tree.write("/proc/modules", procfs.modules(sysfs.loaded_modules(state)))
     show_driver_files(tree, state)
 
 

@@ -29,6 +29,10 @@ def driver_files(state: State) -> dict[str, str]:
     return files
 
 
+def modules(names: list[str]) -> str:
+    return "".join(f"{name} 1048576 0 - Live {0:#018x} (OE)\n" for name in ("loop", *names))
+
+
 def devices(state: State) -> str:
     majors = [
         (1, "mem"),

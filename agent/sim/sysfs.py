@@ -67,9 +67,9 @@ def driver_links(state: State) -> dict[str, str]:
     }
 
 
-def module_files(state: State) -> dict[str, str]:
+def loaded_modules(state: State) -> list[str]:
     if state.module is None:
-        return {}
+        return []
     dependants = {
         "nvidia_modeset": True,
         "nvidia_uvm": state.module.uvm_major is not None,
@@ -77,12 +77,18 @@ def module_files(state: State) -> dict[str, str]:
         "nvidia_peermem": "mofed" in state.extras,
         "gdrdrv": "gdrcopy" in state.extras,
     }
-    loaded = [name for name, present in dependants.items() if present]
+    return ["nvidia", *(name for name, present in dependants.items() if present)]
+
+
+def module_files(state: State) -> dict[str, str]:
+    if state.module is None:
+        return {}
+    loaded = loaded_modules(state)
     files = {}
-    for name in ("nvidia", *loaded):
+    for name in loaded:
         files[f"/sys/module/{name}/version"] = f"{state.module.version}\n"
         files[f"/sys/module/{name}/initstate"] = "live\n"
-        files[f"/sys/module/{name}/refcnt"] = f"{len(loaded) if name == 'nvidia' else 0}\n"
+        files[f"/sys/module/{name}/refcnt"] = f"{len(loaded) - 1 if name == 'nvidia' else 0}\n"
     if PLATFORMS[state.platform].containerised:
         files["/sys/module/firmware_class/parameters/path"] = f"{DRIVER_CONTAINER}/lib/firmware\n"
     for gpu in state.gpus:

@@ -4,12 +4,17 @@ import os
 
 import pytest
 
-from tests.peers.programs import run_peer
+from tests.peers.programs import run_mig_parted, run_peer
 
 
 @pytest.fixture
 def peer():
     """Run one of the programs on a node, for as long as the `with` lasts."""
     if not os.environ.get("PEERS"):
-        pytest.skip("set PEERS to a folder with nvidia-device-plugin and gpu-feature-discovery")
+        pytest.skip("set PEERS to a folder with NVIDIA's programs, as docs/simulator.md describes")
     return run_peer
+
+
+@pytest.fixture
+def mig_parted(peer):
+    return run_mig_parted

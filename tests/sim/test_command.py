@@ -50,6 +50,18 @@ def test_a_node_is_made_changed_and_destroyed(sim):
     assert "not a simulated node" in sim("destroy", expect=2)
 
 
+def test_a_change_of_mig_is_set_up_to_go_wrong(sim):
+    sim("create --model a30,h100")
+    assert "MIG on: 1c.2g.12gb, 0c.1g.6gb" in sim("mig 0 1c.2g.12gb,0c.1g.6gb")
+    assert "a new mode needs a reboot" in sim("mig-mode 0 --needs reboot")
+    assert "no pending MIG mode" in sim("mig-mode 1 --needs reset", expect=2)
+    assert "nvsm.service: active, holds the GPUs" in sim("unit nvsm --holds-gpus")
+    assert "MIG call 2 and all later ones return 19" in sim("fault fail-mig 2 in_use --onwards")
+    assert "MIG call 1 hangs after" in sim("fault hang-mig 1 --after")
+    assert "a whole number from 1" in sim("fault hang-mig 0", expect=2)
+    assert len(json.loads(sim("show --json"))["mig_faults"]) == 2
+
+
 def test_health_is_harmed_and_healed(sim):
     sim("create --model h100 --gpus 2 --driver 570.86.15")
     for fault in (
