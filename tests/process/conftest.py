@@ -7,7 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import clean_environment
+from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
 
@@ -27,6 +29,18 @@ def make_node(tmp_path):
 def node(make_node):
     """Four A100s on Ubuntu."""
     return make_node()
+
+
+@pytest.fixture
+async def api(tmp_path_factory):
+    async with StandInApiServer(tmp_path_factory.mktemp("api")) as server:
+        yield server
+
+
+@pytest.fixture
+async def kubelet(node):
+    async with StandInKubelet(node.root) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,20 +1,6 @@
 import pytest
 
-from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import AgentProcess
-from agent.sim.kubelet import StandInKubelet
-
-
-@pytest.fixture
-async def api(tmp_path_factory):
-    async with StandInApiServer(tmp_path_factory.mktemp("api")) as server:
-        yield server
-
-
-@pytest.fixture
-async def kubelet(node):
-    async with StandInKubelet(node.root) as server:
-        yield server
 
 
 @pytest.fixture

@@ -4,9 +4,7 @@ from itertools import count
 import pytest
 import yaml
 
-from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import AgentProcess
-from agent.sim.kubelet import StandInKubelet
 
 
 class Configs:
@@ -31,18 +29,6 @@ class Configs:
 @pytest.fixture
 def configs(tmp_path_factory):
     return Configs(tmp_path_factory.mktemp("configs"))
-
-
-@pytest.fixture
-async def api(tmp_path_factory):
-    async with StandInApiServer(tmp_path_factory.mktemp("api")) as server:
-        yield server
-
-
-@pytest.fixture
-async def kubelet(node):
-    async with StandInKubelet(node.root) as server:
-        yield server
 
 
 @pytest.fixture
