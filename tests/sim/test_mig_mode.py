@@ -23,7 +23,7 @@ def reset(tmp_path):
         if not links.exists():
             links.mkdir()
             (links / "libnvidia-ml.so.1").symlink_to(node.path(node.library_dir / "libnvidia-ml.so.1"))
-        command = [node.path("/usr/bin/nvidia-smi"), "-r", "-i", gpu]
+        command = [node.path(node.driver_root / "usr/bin/nvidia-smi"), "-r", "-i", gpu]
         return subprocess.run(command, env={"LD_LIBRARY_PATH": links}, capture_output=True, text=True)
 
     return reset
@@ -58,8 +58,9 @@ def test_ampere_waits_for_those_who_took_its_handle(make_node, connect):
     assert (nvml(ENABLE), nvml(MODE)) == (0, [1, 1])
 
 
-def test_a_reset_applies_the_pending_mode_of_one_gpu(make_node, connect, reset):
-    node = make_node(gpus=2, mig={1: ["7g.40gb"]})
+@pytest.mark.parametrize("platform", ["ubuntu", "openshift"])
+def test_a_reset_applies_the_pending_mode_of_one_gpu(make_node, connect, reset, platform):
+    node = make_node(gpus=2, platform=platform, mig={1: ["7g.40gb"]})
     node.set_mig_mode_needs(0, "reset")
     nvml = connect(node)
     assert nvml(ENABLE) == NVML_ERROR_IN_USE
