@@ -13,7 +13,7 @@ from agent.host.tree import Host
 PATH = "/dev/kmsg"
 _RECORD = re.compile(rb"\d+,(\d{1,20}),\d+,[^;]*;(.*)")
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
-_READS_AT_ONCE = 1000
+_BYTES_AT_ONCE = 2**17
 _READ_BYTES = 16384  # one record always fits
 _DEVICE_SECONDS, _FILE_SECONDS = 2, 0.25
 
@@ -46,7 +46,7 @@ class KernelLog:
         """The next few records. None when there is nothing more for now."""
         self._open()
         data = b""
-        for _ in range(_READS_AT_ONCE if self._is_device else 1):
+        while len(data) < _BYTES_AT_ONCE:
             try:
                 if self._descriptor is None or not (more := os.read(self._descriptor, _READ_BYTES)):
                     break

@@ -19,6 +19,7 @@ MAX_UNREAPED = 3
 DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 9, 15, 16, 18
 # Also not initialised, no permission, and blocked by the operating system.
 NODE_WIDE_ERRORS = (1, 4, DRIVER_NOT_LOADED, 17, VERSION_MISMATCH)
+POWER_OR_IRQ_ERRORS = (8, 11)
 _EVENTS_AT_ONCE = 500
 _PACKAGE_PARENT = Path(__file__).parents[2]
 

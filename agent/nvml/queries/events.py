@@ -28,6 +28,7 @@ class Relay:
         self._set: Any = None
         # A lost GPU may not even tell its UUID, so handles are matched by address.
         self._uuids: dict[int | None, str] = {}
+        self._watched: set[int | None] = set()
 
     def open(self, descriptor: int) -> None:
         self._channel = socket.socket(fileno=descriptor)
@@ -35,17 +36,18 @@ class Relay:
             self._channel.send(b'{"kind": "new-worker"}', socket.MSG_DONTWAIT)
 
     def watch(self, handle: Any) -> None:
-        if _address(handle) in self._uuids:
-            return
-        if self._set is None and (created := optional(pynvml.nvmlEventSetCreate)):
-            self._set = created
-        supported = optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0
-        first = not self._uuids
-        if self._set is not None and supported & sum(_KINDS):
+        """Called at each reading, so what fails is tried again."""
+        if _address(handle) not in self._watched:
+            optional(self._register, handle)
+
+    def _register(self, handle: Any) -> None:
+        if wanted := pynvml.nvmlDeviceGetSupportedEventTypes(handle) & sum(_KINDS):
+            self._set = self._set or pynvml.nvmlEventSetCreate()
             self._uuids[_address(handle)] = pynvml.nvmlDeviceGetUUID(handle)
-            optional(pynvml.nvmlDeviceRegisterEvents, handle, supported & sum(_KINDS), self._set)
-            if first:
+            pynvml.nvmlDeviceRegisterEvents(handle, wanted, self._set)
+            if not self._watched:
                 threading.Thread(target=self._relay, daemon=True).start()
+            self._watched.add(_address(handle))
 
     def _relay(self) -> None:
         assert self._channel is not None
@@ -56,7 +58,9 @@ class Relay:
                 if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
                     return
                 if error.value != pynvml.NVML_ERROR_TIMEOUT:
-                    time.sleep(1)  # it names no GPU, so the polls must find out which one is in trouble
+                    # It names no GPU, so a reading must find out which one is in trouble.
+                    self._channel.send(b'{"kind": "wait-failed"}')
+                    time.sleep(1)
                 continue
             event = {
                 "kind": _KINDS.get(data.eventType, "other"),

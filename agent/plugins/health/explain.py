@@ -3,22 +3,27 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from agent.model import problems
 from agent.model.devices import Gpu
 from agent.model.findings import Finding, Severity
 from agent.model.holders import Holders
+from agent.model.inventory import Snapshot
 from agent.model.node import PREFIX, Condition, Event, Wish, reason_of
 from agent.model.text import counted, printable
 from agent.plugins.health.book import Fault
 from agent.plugins.health.settings import HealthSettings
-from agent.plugins.health.table import Remedy, Rule, Verdict
+from agent.plugins.health.table import STATES, Remedy, Rule, Verdict
 from agent.state.offers import all_devices, device_name
 
 CONDITION = "GPUHealthy"
 LABEL = f"{PREFIX}healthy"
 TAINT = f"{PREFIX}unhealthy"
-CLEAR = f"{PREFIX}clear-faults"
 _EKS_CONDITION = "AcceleratedHardwareReady"
-_EKS_REASONS = {"gpu-missing": "NvidiaDeviceCountMismatch", "fabric-failed": "NvidiaFabricError"}
+_EKS_REASONS = {
+    "gpu-missing": "NvidiaDeviceCountMismatch",
+    "fabric-failed": "NvidiaFabricError",
+    "nvlink-fatal": "NvidiaNVLinkError",
+}
 _FOR_HARDWARE = (Remedy.RESET, Remedy.REBOOT, Remedy.REPLACE)
 _MAX_TOLD = 8
 
@@ -36,18 +41,24 @@ def finding_of(fault: Fault, rule: Rule, gpus: Sequence[Gpu]) -> Finding:
     withdrawn = rule.verdict is Verdict.WITHDRAW
     subject = f"{names[fault.device]} ({fault.device})" if fault.device in names else fault.device
     detail = f" ({fault.detail})" if fault.detail else ""
-    what = f"{fault.signal}, {rule.meaning}{detail}".rstrip(".?") + (
-        "?" if rule.meaning.endswith("?") else "."
-    )
-    message = f"{subject} {'is withdrawn' if withdrawn else 'reports'}: {what} Remedy: {rule.remedy}."
     # An application's remedy brings no GPU back, if a setting makes its error withdraw one.
-    fix = _FIXES[
-        Remedy.RESET
-        if withdrawn and fault.signal.startswith("xid") and rule.remedy not in _FOR_HARDWARE
-        else rule.remedy
-    ]
+    needs_more = withdrawn and fault.signal not in STATES and rule.remedy not in _FOR_HARDWARE
+    remedy = Remedy.RESET if needs_more else rule.remedy
+    what = f"{fault.signal}, {rule.meaning}{detail}"
+    message = f"{subject} {'is withdrawn' if withdrawn else 'reports'}: {what}. Remedy: {remedy}."
     severity = Severity.ERROR if withdrawn else Severity.WARNING
-    return Finding(fault.signal, severity, message, fix, device=fault.device, withholds=withdrawn)
+    return Finding(fault.signal, severity, message, _FIXES[remedy], device=fault.device, withholds=withdrawn)
+
+
+def unlisted(snapshot: Snapshot) -> list[Finding]:
+    """GPUs that failed before they could be listed: nothing to withdraw, but the node is not well."""
+    ours = [card.bus_id for card in snapshot.cards if card.kernel_driver == "nvidia"]
+    return [
+        replace(finding, code="gpu-missing")
+        for finding in snapshot.findings
+        if finding.code == problems.GPU_UNIDENTIFIED.code
+        or (finding.code == problems.GPU_NOT_TAKEN.code and any(bus in finding.message for bus in ours))
+    ]
 
 
 def pod_events(event: Event, device: str, gpus: Sequence[Gpu], holders: Holders) -> Iterator[Event]:

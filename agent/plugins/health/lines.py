@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+RECOVERY_CHANGED = 154
+
 _ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<slot>[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
 _XID = re.compile(
     rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?:\.\d)?"
@@ -24,11 +26,12 @@ class Xid(NamedTuple):
 
     @property
     def is_fatal_nvlink(self) -> bool:
-        return 144 <= self.code <= 149 and re.search(r"(?<![\w-])Fatal\b", self.text) is not None
+        return 144 <= self.code <= 149 and _last(r"\b(Fatal|Nonfatal)\s+XC", self.text) == "Fatal"
 
     @property
-    def asks_for_recovery(self) -> bool:
-        return self.code == 154 and re.search(r"to 0x0*[1-9a-f]", self.text) is not None
+    def recovery_action(self) -> int | None:
+        action = self.code == RECOVERY_CHANGED and _last(r" to 0x([0-9a-f]{1,8})\b", self.text)
+        return int(action, 16) if action else None
 
 
 class OffTheBus(NamedTuple):
@@ -60,6 +63,12 @@ def parse_line(text: str) -> Xid | OffTheBus | Sxid | Reset | None:
     if found := _RESET.match(text):
         return Reset(found[1]) if (found[2] or "true").lower() == "true" else None
     return Reset(None) if text.startswith(_LOADED) else None
+
+
+def _last(pattern: str, text: str) -> str | None:
+    """The driver's own words come after the name of the process."""
+    found: list[str] = re.findall(pattern, text)
+    return found[-1] if found else None
 
 
 def _bus_id(found: re.Match[str]) -> str:

@@ -7,6 +7,9 @@ _FABRIC_STARTING, _FABRIC_COMPLETE, _FABRIC_UNHEALTHY = (1, 2), 3, 2
 _SLOWDOWNS = {0x8: "hardware slowdown", 0x40: "too hot", 0x80: "power brake"}
 _MAX_RETIRED_PAGES = 63
 
+Signals = dict[str, str | None]
+"""For each signal that could be read: a detail, which may be empty, if it is raised, else None."""
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -32,13 +35,19 @@ class Reading:
     slowdown: int | None = None
 
     @property
-    def nvlink_errors(self) -> int:
-        return (self.nvlink_replays or 0) + (self.nvlink_recoveries or 0)
+    def nvlink_errors(self) -> int | None:
+        if self.nvlink_replays is None or self.nvlink_recoveries is None:
+            return None
+        return self.nvlink_replays + self.nvlink_recoveries
 
 
-def judge(now: Reading, before: Reading | None, expected_nvlinks: int) -> dict[str, str | None]:
-    """For each signal that could be read: a detail, which may be empty, if it is raised, else None."""
-    signals: dict[str, str | None] = {"gpu-hung": None, "gpu-missing": None}
+def asks_for_reset(action: int | None) -> bool:
+    """Unlike a drain, such a recovery action ends only with a reset or a reboot."""
+    return bool(action) and _ACTIONS.get(action or 0) != "needs-drain"
+
+
+def judge(now: Reading, before: Reading | None, expected_nvlinks: int) -> Signals:
+    signals: Signals = dict.fromkeys(("gpu-hung", "gpu-missing", "reset-required"))
 
     def tell(signal: str, read: object, raised: object, detail: str = "") -> None:
         if read is not None:
@@ -59,7 +68,8 @@ def judge(now: Reading, before: Reading | None, expected_nvlinks: int) -> dict[s
     tell(
         "nvlink-down", True, now.nvlinks is not None and up < expected_nvlinks, f"{up} of {expected_nvlinks}"
     )
-    tell("nvlink-errors", True, before and now.nvlink_errors > before.nvlink_errors)
+    errors = before.nvlink_errors if before else None
+    tell("nvlink-errors", True, errors is not None and (now.nvlink_errors or 0) > errors)
     tell("fabric-not-ready", now.fabric_state, now.fabric_state in _FABRIC_STARTING)
     failed = now.fabric_state == _FABRIC_COMPLETE and (
         now.fabric_status or now.fabric_health == _FABRIC_UNHEALTHY
@@ -67,7 +77,7 @@ def judge(now: Reading, before: Reading | None, expected_nvlinks: int) -> dict[s
     tell("fabric-failed", now.fabric_state, failed, f"status {now.fabric_status}")
 
     narrow = now.pcie_width and now.pcie_max_width and now.pcie_width < now.pcie_max_width
-    tell("pcie-narrow", True, narrow, f"x{now.pcie_width} of x{now.pcie_max_width}")
+    tell("pcie-narrow", narrow, narrow, f"x{now.pcie_width} of x{now.pcie_max_width}")
     reasons = [name for bit, name in _SLOWDOWNS.items() if (now.slowdown or 0) & bit]
-    tell("throttled", True, reasons, ", ".join(reasons))
+    tell("throttled", now.slowdown, reasons, ", ".join(reasons))
     return signals

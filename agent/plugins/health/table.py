@@ -97,6 +97,7 @@ STATES = {
     "needs-drain": Rule(
         "the driver asks for peer traffic to stop, or for IMEX to recover", WITHDRAW, RESTART
     ),
+    "reset-required": Rule("NVML refuses the GPU until it is reset", WITHDRAW, RESET),
     "gpu-hung": Rule("NVML calls for the GPU hang or crash", WITHDRAW, RESET),
     "gpu-missing": Rule("NVML no longer lists the GPU, or cannot use it", WITHDRAW, REBOOT),
     "ecc-uncorrected": Rule("uncorrectable ECC errors since the last reset", WARN, RESET),
@@ -107,7 +108,7 @@ STATES = {
     "retired-pages": Rule("63 or more memory pages are retired", WITHDRAW, REPLACE),
     "nvlink-down": Rule("fewer NVLinks are up than before, or than on the GPU's peers", WARN, RESET),
     "nvlink-errors": Rule("new NVLink replay or recovery errors", WARN, RESET),
-    "fabric-not-ready": Rule("the NVLink fabric is not up yet; is Fabric Manager running?", WITHDRAW, NONE),
+    "fabric-not-ready": Rule("the NVLink fabric is not up yet; check Fabric Manager", WITHDRAW, NONE),
     "fabric-failed": Rule("the GPU could not join the NVLink fabric, or that is unhealthy", WITHDRAW, RESET),
     "pcie-narrow": Rule("the PCIe link is narrower than it can be", WARN, NONE),
     "throttled": Rule("the hardware slows the GPU down, for heat or power", WARN, NONE),

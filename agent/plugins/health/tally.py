@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Literal
 
 from agent.model.health import ErrorCounts
+from agent.plugins.health.lines import Xid
 
 Source = Literal["event", "log"]
 
@@ -17,22 +18,28 @@ class Tally:
         self._xids = Counter(counts.xids)
         self._sxids = Counter(counts.sxids)
         self._last = dict(counts.last_xid)
-        # By GPU and code: which source is ahead, by how many, and when it last spoke.
-        self._unpaired: dict[tuple[str, int], tuple[Source, int, float]] = {}
+        # By GPU and code, and then by source and instance: how many await a twin, and since when.
+        self._unpaired: dict[tuple[str, int], dict[tuple[Source, tuple[int, ...]], tuple[int, float]]] = {}
 
-    def xid(self, gpu: str, code: int, meaning: str, source: Source, now: float) -> bool:
+    def xid(self, gpu: str, error: Xid, meaning: str, source: Source, now: float) -> bool:
         """False if this is the twin of one that has been counted."""
-        key = (gpu, code)
+        key = (gpu, error.code)
         if key not in self._xids and len(self._xids) >= _MAX_CODES:
             return True
-        leader, lead, when = self._unpaired.get(key, (source, 0, now))
-        lead = lead if now - when <= _PAIR_SECONDS else 0
-        if lead and leader != source:
-            self._unpaired[key] = (leader, lead - 1, now)
-            return False
-        self._unpaired[key] = (source, lead + 1, now)
+        waiting = self._unpaired[key] = {
+            origin: (count, when)
+            for origin, (count, when) in self._unpaired.get(key, {}).items()
+            if count and now - when <= _PAIR_SECONDS
+        }
+        for (other, instance), (count, _) in waiting.items():
+            # One source may name a MIG device less exactly than the other, or not at all.
+            if other != source and all(a == b for a, b in zip(instance, error.instance, strict=False)):
+                waiting[other, instance] = (count - 1, now)
+                return False
+        count, _ = waiting.get((source, error.instance), (0, now))
+        waiting[source, error.instance] = (count + 1, now)
         self._xids[key] += 1
-        self._last[gpu] = (code, meaning)
+        self._last[gpu] = (error.code, meaning)
         return True
 
     def sxid(self, code: int) -> None:

@@ -99,6 +99,8 @@ class Surveyor:
         dev_root, findings = await off_loop(prepare, self._last.gpus)
         session = self._session_for(driver, evidence, settings.timeout)
         answering, failures = await read_gpus(session)
+        if failures:
+            await session.count()  # raises if it is the driver that went, for which no GPU is to blame
         if not (answering or failures or self._last.gpus):
             raise _NoGpuListedError("NVML lists no GPU")
         links = await self._links(session, answering)

@@ -1,0 +1,33 @@
+"""What a reboot or a reload of the driver changes."""
+
+from dataclasses import dataclass
+
+from agent.host.tree import Host
+
+_MODULE = "/sys/module/nvidia"
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    """None is unknown, and proves nothing."""
+
+    boot_id: str | None = None
+    module: str | None = None
+
+    def rebooted_since(self, before: "Epoch") -> bool:
+        return _differ(before.boot_id, self.boot_id)
+
+    def reloaded_since(self, before: "Epoch") -> bool:
+        return self.rebooted_since(before) or _differ(before.module, self.module)
+
+
+def read_epoch(host: Host) -> Epoch:
+    module, version = host.entry(_MODULE), host.text(f"{_MODULE}/version")
+    return Epoch(
+        host.text("/proc/sys/kernel/random/boot_id") or None,
+        f"{version}/{module.inode}" if module and version else None,
+    )
+
+
+def _differ(before: str | None, now: str | None) -> bool:
+    return before is not None and now is not None and before != now
