@@ -1,0 +1,33 @@
+from contextlib import asynccontextmanager
+
+import pytest
+
+from agent.sim.apiserver import StandInApiServer
+from agent.sim.demo.process import AgentProcess
+from agent.sim.kubelet import StandInKubelet
+
+QUICK = {"HEALTH__INTERVAL": "0.2", "HEALTH__HOLD": "0"}
+
+
+@pytest.fixture
+async def api(tmp_path_factory):
+    async with StandInApiServer(tmp_path_factory.mktemp("api")) as server:
+        yield server
+
+
+@pytest.fixture
+def watched(api):
+    """`async with watched(node, HEALTH__TAINT="true") as (kubelet, agent)`, once there is a device list."""
+
+    @asynccontextmanager
+    async def run(node, env=None, **settings):
+        ours = {f"GPU_AGENT_{name}": str(value) for name, value in (QUICK | settings).items()}
+        async with (
+            StandInKubelet(node.root) as kubelet,
+            AgentProcess(node.root, env=api.env | ours | (env or {})) as agent,
+        ):
+            await kubelet.until(lambda: any(each.lists for each in kubelet.resources.values()))
+            yield kubelet, agent
+        assert not agent.events(code="plugin-failed"), agent.lines
+
+    return run

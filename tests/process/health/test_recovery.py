@@ -1,0 +1,113 @@
+"""Faults are remembered, and end only on evidence or on an operator's word."""
+
+import shutil
+import signal
+from pathlib import Path
+
+from tests.process.health.looks import (
+    CLEAR,
+    CONDITION,
+    LABEL,
+    NEW_DRIVER,
+    OUT_OF_SERVICE,
+    ever_withdrawn,
+    first_list,
+    read_again,
+    stand,
+    told,
+)
+
+STORE = "/var/lib/gpu-node-agent/health.json"
+
+
+async def test_faults_hold_from_the_first_list_after_a_crash_until_each_has_had_its_remedy(
+    node, api, watched
+):
+    async with watched(node) as (kubelet, agent):
+        node.xid(0, 48, via="event")
+        node.xid(1, 79, via="event")
+        await agent.status(lambda _: node.path(STORE).exists() and "xid-79" in node.path(STORE).read_text())
+        await agent.stop(signal.SIGKILL)
+    node.xid(2, 119)
+    node.xid(3, 120)
+    node.reset_gpu(3)
+
+    async with watched(node) as (kubelet, agent):
+        assert first_list(node, kubelet) == {0, 1, 2}
+        node.reset_gpu(0)
+        node.reset_gpu(1)
+        node.reset_gpu(2, marker=False)
+        await read_again(node, agent, 3)
+        await stand(node, agent, (1, "xid-79"), (2, "xid-119"))
+        node.load_module()
+        await stand(node, agent, (1, "xid-79"))
+        assert not agent.events(code="xid-120")
+
+    node.reboot()
+    async with watched(node, HEALTH__HOLD=600) as (kubelet, agent):
+        assert first_list(node, kubelet) == set()
+        await api.reports("Healthy", CONDITION)
+        assert agent.events(message="A device is well again", device=node.gpus[1].uuid)
+        assert not agent.events(code="xid-79")
+        node.xid(0, 48, via="log")  # the new log is numbered from the start
+        await kubelet.offered(3)
+
+
+async def test_a_new_driver_shows_a_reset_by_no_longer_asking_for_one(make_node, api, watched):
+    node = make_node(driver=NEW_DRIVER)
+    async with watched(node) as (kubelet, agent):
+        node.xid(0, 48)
+        node.xid(1, 48, recovery=3)
+        await stand(node, agent, (0, "xid-48"), (0, "needs-reset"), (1, "xid-48"), (1, "needs-drain"))
+        node.reset_gpu(0, marker=False)
+        node.set_health(1, recovery_action="none")
+        await read_again(node, agent, 3)
+        await stand(node, agent, (1, "xid-48"))
+        await kubelet.offered(3)
+        [event] = await api.until(lambda: told(api, "Node", "GPURecovered"))
+        assert node.gpus[0].uuid in event["message"]
+
+
+async def test_an_operator_clears_a_fault_once_and_takes_a_gpu_out_of_service(node, api, watched):
+    node.set_health(0, remap_failure=True)
+    async with watched(node) as (kubelet, agent):
+        node.xid(1, 79, via="log")
+        node.xid(2, 79, via="log")
+        await kubelet.offered(1)
+        api.set_annotations({CLEAR: "0,1"})
+        await api.until(lambda: CLEAR not in api.annotations)
+        await stand(node, agent, (0, "remap-failure"), (2, "xid-79"))
+        assert not agent.events(message="A device is well again", device=node.gpus[0].uuid)
+
+        api.set_annotations({CLEAR: "2,9"})
+        assert "'9'" in (await agent.logged(code="annotation-ignored"))["message"]
+        await kubelet.offered(3)
+        node.xid(2, 48, via="log")  # the annotation that is left does not hide this
+        api.set_annotations({OUT_OF_SERVICE: node.gpus[3].bus_id})
+        assert await kubelet.offered(1) == [node.gpus[1].uuid]
+
+    node.clear_faults()
+    api.go_down()
+    async with watched(node) as (kubelet, agent):
+        assert first_list(node, kubelet) == {0, 2, 3}
+        api.come_back()
+        api.set_annotations({CLEAR: "all", OUT_OF_SERVICE: None})
+        await kubelet.offered(4)
+        await api.labelled({LABEL: "true"})
+        assert 1 not in ever_withdrawn(node, kubelet)
+
+
+async def test_a_store_of_version_1_loads_and_a_damaged_one_is_set_aside(node, watched):
+    store = node.root / STORE.lstrip("/")
+    store.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(__file__).with_name("health-v1.json"), store)
+    async with watched(node) as (kubelet, agent):
+        assert first_list(node, kubelet) == {1}
+        await stand(node, agent, (1, "remap-failure"))
+
+    store.write_text(damaged := store.read_text()[:-20])
+    node.xid(3, 48)
+    async with watched(node) as (kubelet, agent):
+        assert first_list(node, kubelet) == {3}
+        await agent.logged(code="state-damaged")
+    assert [path.read_text() for path in store.parent.glob("health.json.damaged-*")] == [damaged]
