@@ -14,6 +14,8 @@ from agent.sim.demo.scenes import GPUS, Stage, play
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
+_BRISK = ("--set=health.hold=0.5", "--set=metrics.intervalMs=1000")
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Needs a C compiler, and no root, GPU or cluster."
@@ -37,7 +39,7 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
     async with (
         StandInApiServer(node.root.parent) as api,
         StandInKubelet(node.root) as kubelet,
-        AgentProcess(node.root, f"--config-file={config}", "--set=health.hold=0.5", env=api.env) as agent,
+        AgentProcess(node.root, f"--config-file={config}", *_BRISK, env=api.env) as agent,
     ):
         try:
             await play(Stage(node, kubelet, api, agent, terminal, config))
@@ -52,6 +54,9 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
             terminal.line(text("It runs until Ctrl-C. In another terminal, try:", "bold"))
             terminal.line(f"  gpu-agent status --url {await agent.url()}")
             terminal.line(f"  gpu-agent doctor --host-root {root}")
+            terminal.line(f"  gpu-agent sim telemetry {root} 2 load=80")
+            terminal.line(f"  gpu-agent status --url {await agent.url()} --watch")
+            terminal.line(f"  curl {await agent.url()}/metrics")
             terminal.line(f"  gpu-agent sim fault {root} xid 3 48")
             terminal.line(f"  gpu-agent sim reset {root} 3")
             terminal.line(f"  gpu-agent sim driver {root} remove")

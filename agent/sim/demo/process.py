@@ -14,6 +14,7 @@ import anyio
 from agent.cli.status import fetch_status
 from agent.errors import AgentError
 from agent.settings.upstream import ALIASES
+from agent.sim.demo.scrape import Scrape
 
 _PATIENCE_SECONDS = 30
 _FOREIGN = {"KUBECONFIG", *(name for alias in ALIASES for name in alias.variables.split())}
@@ -93,6 +94,15 @@ class AgentProcess:
                 await anyio.sleep(0.02)
             return report
         raise self._gave_up(f"another status than {json.dumps(report)}")
+
+    async def metrics(self, condition: Callable[[Scrape], object] = bool) -> Scrape:
+        """The first `/metrics` that meets the condition."""
+        url, scrape = await self.url(), Scrape("")
+        with anyio.move_on_after(_PATIENCE_SECONDS):
+            while not condition(scrape := await anyio.to_thread.run_sync(Scrape.of, url)):  # noqa: ASYNC110
+                await anyio.sleep(0.05)
+            return scrape
+        raise self._gave_up(f"other metrics than:\n{scrape.text}")
 
     async def _until(self, condition: Callable[[], object], what: str) -> None:
         with anyio.move_on_after(_PATIENCE_SECONDS):

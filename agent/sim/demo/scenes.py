@@ -77,6 +77,33 @@ async def pod_gets_gpus(stage: Stage) -> None:
     )
 
 
+async def use_is_measured(stage: Stage) -> None:
+    """The pod works on one of its GPUs. Prometheus sees that, under dcgm-exporter's names too."""
+    node, pod = stage.node, stage.kubelet.admitted[0]
+    busy, idle = (gpu.index for gpu in node.gpus if gpu.uuid in pod.ids)
+    free = next(gpu.index for gpu in node.gpus if gpu.uuid not in pod.ids)
+    pids = (
+        node.add_process(free, name="stray"),
+        node.add_process(busy, memory_mib=40960, utilisation=85, pod=pod.uid),
+    )
+    shown = {
+        "DCGM_FI_DEV_GPU_UTIL": busy,
+        "DCGM_FI_DEV_FB_USED": busy,
+        "gpu_agent_pod_utilization_ratio": busy,
+        "gpu_agent_device_idle_seconds": idle,
+        "gpu_agent_unallocated_processes": free,
+    }
+    scrape = await stage.agent.metrics(
+        lambda scrape: all(any(scrape.values(name, gpu=gpu)) for name, gpu in shown.items())
+    )
+    for name, gpu in shown.items():
+        [(_, labels, value)] = scrape.find(name, gpu=gpu)
+        brief = ",".join(f'{key}="{labels[key]}"' for key in ("gpu", "pod", "process") if key in labels)
+        stage.terminal.line(f"{name}{{{brief}}} {value:g}")
+    for pid in pids:
+        node.remove_process(pid)
+
+
 async def kubelet_restarts(stage: Stage) -> None:
     """The kubelet restarts, and deletes the agent's socket."""
     await stage.kubelet.stop()
@@ -139,6 +166,7 @@ SCENES = (
     driver_arrives,
     node_is_labelled,
     pod_gets_gpus,
+    use_is_measured,
     gpu_is_shared,
     kubelet_restarts,
     driver_is_upgraded,
