@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from agent.host.tree import Host
-from agent.model.holders import Hold, Holders
+from agent.model.holders import Hold, Holders, Process
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.node import NodeView
 from agent.model.roles import Sharing
@@ -43,6 +43,8 @@ class World:
         self.settings = random_settings(rng)
         self.pods = []
         self.conflicts = []
+        # A process tells no name or mode, so the stored roles must then keep the promise alone.
+        self.only_nvml = rng.random() < 0.5
 
     @asynccontextmanager
     async def agent(self):
@@ -62,7 +64,8 @@ class World:
     async def refresh(self, *, processes=True):
         await asyncio.sleep(0)
         holds = (Hold(name, frozenset(o.ids[:1]), mps=o.sharing is Sharing.MPS) for name, o in self.pods)
-        self.state.holders.set(Holders(tuple(holds)))
+        running = (Process(1, "", offer.gpu_uuid, offer.uuid) for _, offer in self.pods)
+        self.state.holders.set(Holders(processes=tuple(running)) if self.only_nvml else Holders(tuple(holds)))
         return self.state.holders.current
 
     def check(self):
