@@ -38,6 +38,44 @@ mps:
       cpu: 10m
       memory: 64Mi
 
+# Prometheus and Grafana (docs/metrics.md). The agent serves /metrics whatever is set here.
+metrics:
+  # dcgm-exporter's counters file, in place of the default fields: its text, or a ConfigMap of your own.
+  counters:
+    csv: ""
+    configMap: ""
+    key: dcgm-metrics.csv
+  # Headless, with the port gpu-metrics. A ServiceMonitor implies it.
+  service:
+    enabled: false
+    labels: {}
+    annotations: {}
+  # This and the alerts need the Prometheus Operator. Give both the labels that your Prometheus selects on.
+  monitor:
+    enabled: false
+    # Or PodMonitor.
+    kind: ServiceMonitor
+    labels: {}
+    interval: 15s
+    # Copies pod, namespace and container to exported_pod and so on, where dcgm-exporter's chart has them.
+    exportedLabels: true
+    relabelings: []
+    metricRelabelings: []
+  alerts:
+    enabled: false
+    labels: {}
+    rules:
+      GpuWithdrawn: {enabled: true, for: 2m, severity: critical}
+      GpuNodeNotServing: {enabled: true, for: 20m, severity: critical}
+      GpuAgentDown: {enabled: true, for: 10m, severity: warning}
+      GpuAgentError: {enabled: true, for: 15m, severity: warning}
+  # A ConfigMap for Grafana's sidecar. An empty namespace means the release's.
+  dashboard:
+    enabled: false
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+
 # The kubelet's --root-dir on the host.
 kubeletDir: /var/lib/kubelet
 

@@ -11,6 +11,10 @@
 {{- if $configMap -}}
   {{- $_ := set $settings "configs" (dict "dir" "/available-configs" "default" .Values.config.default "fallbacks" .Values.config.fallbackStrategies) -}}
 {{- end -}}
+{{- $counters := include "agent.countersMap" . -}}
+{{- if $counters -}}
+  {{- $_ := mustMergeOverwrite $settings (dict "metrics" (dict "countersFile" (printf "/counters/%s" .Values.metrics.counters.key))) -}}
+{{- end -}}
 {{- if .Values.mps.enabled -}}
   {{- $_ := set $settings "mps" (dict "separateKeeper" true) -}}
 {{- end -}}
@@ -104,6 +108,9 @@ spec:
             # An edit reaches the agent through this volume, so it restarts no pod.
             - {name: configs, mountPath: /available-configs, readOnly: true}
             {{- end }}
+            {{- if $counters }}
+            - {name: counters, mountPath: /counters, readOnly: true}
+            {{- end }}
             {{- if not .Values.mps.enabled }}
             - {name: mps-shm, mountPath: /dev/shm}
             {{- else }}
@@ -133,6 +140,11 @@ spec:
         # An MPS daemon and its clients must see the same /dev/shm.
         - name: mps-shm
           hostPath: {path: /dev/shm/gpu-node-agent-mps, type: DirectoryOrCreate}
+        {{- with $counters }}
+        # Optional, since the lack of it must not keep the agent from serving GPUs.
+        - name: counters
+          configMap: {name: {{ . | quote }}, optional: true}
+        {{- end }}
         {{- with $configMap }}
         - name: configs
           configMap: {name: {{ . | quote }}}
