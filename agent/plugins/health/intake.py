@@ -28,6 +28,8 @@ class Intake:
     ) -> None:
         self.tally = Tally(context.state.errors.current)
         self._context, self._book, self._warn, self._read_soon = context, book, warn, read_soon
+        # By address and code, the Xids of GPUs that are not listed yet, perhaps because they hang.
+        self._early: dict[tuple[str, int], lines.Xid] = {}
 
     def take_events(self, events: Iterable[dict[str, Any]]) -> None:
         self._book.enter(read_epoch(self._context.host))
@@ -53,9 +55,16 @@ class Intake:
                 self._take_line(line, past=past)
         return self._book.log_position != before
 
+    def take_early_lines(self) -> None:
+        for gpu in self._context.inventory.gpus:
+            for key in [key for key in self._early if key[0] == gpu.bus_id]:
+                self._xid(gpu, self._early.pop(key), None)
+
     def _take_line(self, line: lines.Xid | lines.OffTheBus | lines.Sxid | lines.Reset, *, past: bool) -> None:
         if isinstance(line, lines.Reset):
             self._book.note(line.uuid, was_reset=True)
+            if all(gpu.uuid != line.uuid for gpu in self._context.inventory.gpus):
+                self._early.clear()
             self._read_soon()
         elif isinstance(line, lines.Sxid):
             self._sxid(line, past=past)
@@ -64,6 +73,8 @@ class Intake:
                 self._incident(gpu, xid(_FALLEN_OFF), past=past)
             else:
                 self._xid(gpu, line, None if past else "log")
+        elif isinstance(line, lines.Xid):
+            self._early[line.bus_id, line.code] = line
 
     def _xid(self, gpu: Gpu, error: lines.Xid, source: Source | None) -> None:
         signal, past = xid(error.code), source is None

@@ -88,6 +88,7 @@ class _Watcher:
             self._intake.take_records(records, past=True)
             await anyio.lowlevel.checkpoint()
         while True:
+            self._intake.take_early_lines()
             pause = await self._poller.read_all()
             self._caught_up.set()
             self._tell()

@@ -53,6 +53,20 @@ async def test_faults_hold_from_the_first_list_after_a_crash_until_each_has_had_
         await kubelet.offered(3)
 
 
+async def test_a_gpu_that_is_listed_late_brings_along_what_the_kernel_logged_of_it(node, watched):
+    for index in (1, 2):
+        node.fail("nvmlDeviceGetUUID", "UNKNOWN", index)
+    node.xid(2, 119)
+    node.reset_gpu(2)
+    node.xid(1, 119)
+    async with watched(node) as (kubelet, agent):
+        node.clear_faults()
+        node.path("/dev").touch()  # prompts the agent's next look at the node
+        await kubelet.offered(3)
+        await stand(node, agent, (1, "xid-119"))
+        assert ever_withdrawn(node, kubelet) == {1}
+
+
 async def test_a_new_driver_shows_a_reset_by_no_longer_asking_for_one(make_node, api, watched):
     node = make_node(driver=NEW_DRIVER)
     async with watched(node) as (kubelet, agent):

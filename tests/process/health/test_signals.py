@@ -116,7 +116,7 @@ async def test_a_gpu_that_goes_takes_no_neighbour_along_and_is_missed_by_a_new_a
         assert len(kubelet.healthy(GPU)) == 3
 
 
-async def test_a_driver_that_goes_or_changes_is_no_gpus_fault(make_node, api, watched):
+async def test_a_driver_that_goes_or_changes_is_no_gpus_fault(make_node, watched):
     node = make_node(platform="openshift")
     async with watched(node, HEALTH__INTERVAL=0.05, HEALTH__HOLD=600) as (kubelet, agent):
         node.remove_driver()
@@ -130,6 +130,12 @@ async def test_a_driver_that_goes_or_changes_is_no_gpus_fault(make_node, api, wa
         assert not [line for line in agent.lines if "is withdrawn" in line]
         node.xid(2, 48, via="event")
         await kubelet.offered(3)
+
+        # Nor is a permission that the agent lacks, and the other GPUs are still read.
+        node.fail("nvmlDeviceGetHandleByIndex", "NO_PERMISSION", 0)
+        node.path("/dev").touch()  # prompts the agent's next look at the node
+        node.set_health(3, remap_failure=True)
+        await stand(node, agent, (0, "gpu-failed"), (2, "xid-48"), (3, "remap-failure"))
 
 
 async def test_settings_beat_nvidias_variables_and_those_beat_the_table(node, api, watched):
