@@ -13,7 +13,17 @@ import anyio
 
 import agent
 
-MEASURES = ("startup", "driver_arrival", "memory", "idle_cpu", "admission", "replicas", "reload", "node")
+MEASURES = (
+    "startup",
+    "driver_arrival",
+    "memory",
+    "idle_cpu",
+    "admission",
+    "replicas",
+    "reload",
+    "node",
+    "health",
+)
 ROW = "{:<52} {:>10} {:>10} {:>10}  {}"
 
 
