@@ -23,9 +23,12 @@ def test_with_keep_its_suggestions_work_until_ctrl_c(gpu_agent, tmp_path):
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
         try:
             suggestions = (line for line in demo.stdout if line.startswith("  gpu-agent "))
-            for _ in range(5):
-                done = gpu_agent(*shlex.split(next(suggestions))[1:])
-                assert done.returncode == 0, done.stdout + done.stderr
+            words = []
+            while "remove" not in words:  # the last one
+                words = shlex.split(next(suggestions))[1:]
+                if "--watch" not in words:  # which never ends
+                    done = gpu_agent(*words)
+                    assert done.returncode == 0, done.stdout + done.stderr
         finally:
             demo.send_signal(signal.SIGINT)
         assert demo.wait() == 0
