@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from agent.host import loader
 from agent.host.elf import NotUsableError, read_elf
 from agent.host.tree import Host
+from agent.model.devices import CONTROL_NODE
 from agent.model.driver import Driver, Flaw, Rejection
 from agent.model.paths import HOST_TOP, HostPath, under
 from agent.services.driver import layouts
@@ -36,7 +37,12 @@ def search(host: Host, configured_root: HostPath | None, module_version: str | N
             seen.add(resolved)
             for driver in _drivers_in(host, resolved, module_version, rejected):
                 candidates.setdefault(driver.nvml, driver)
-    return Search(tuple(candidates.values()), tuple(dict.fromkeys(rejected)))
+
+    # A driver container that has gone can leave its files behind, but its device nodes went with it.
+    def is_leftover(driver: Driver) -> bool:
+        return bool(host.resolve(CONTROL_NODE)) and not host.resolve(under(driver.top, CONTROL_NODE))
+
+    return Search(tuple(sorted(candidates.values(), key=is_leftover)), tuple(dict.fromkeys(rejected)))
 
 
 def library_directories(host: Host, root: HostPath, top: HostPath) -> list[HostPath]:
