@@ -1,12 +1,12 @@
 """What /proc and /sys say about the NVIDIA kernel modules. All of it is evidence, and may be absent."""
 
 import re
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from agent.host.programs import run_on_host
 from agent.host.tree import Host
-from agent.model.paths import HOST_TOP, HostPath
+from agent.model.paths import HostPath
 
 _PROC = "/proc/driver/nvidia"
 _MODPROBE_SECONDS = 30
@@ -73,26 +73,7 @@ def mig_instances(host: Host) -> list[str]:
 def load_module(host: Host, top: HostPath, module: str) -> None:
     """Run the modprobe of the tree that holds the modules. Raises OSError if that fails."""
     programs = (host.text("/proc/sys/kernel/modprobe"), "/sbin/modprobe", "/usr/sbin/modprobe")
-    program = next(
-        (p for p in programs if p.startswith("/") and host.resolve(top.rstrip("/") + p, top)), None
-    )
-    if program is None:
-        raise FileNotFoundError(f"{top} has no modprobe")
-    root = host.local(top)
-    command = [program, module] if str(root) == HOST_TOP else ["chroot", str(root), program, module]
-    try:
-        done = subprocess.run(
-            command,
-            env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_MODPROBE_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired as error:
-        raise TimeoutError(f"modprobe did not end within {_MODPROBE_SECONDS} s") from error
-    if done.returncode:
-        raise OSError(done.stderr.decode(errors="replace").strip() or f"modprobe exited {done.returncode}")
+    run_on_host(host, top, programs, module, seconds=_MODPROBE_SECONDS)
 
 
 def _numbers(text: str) -> dict[str, int]:

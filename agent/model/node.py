@@ -44,6 +44,8 @@ class Wish:
     """By key, the value of a NoSchedule taint."""
     lifted_taints: frozenset[str] = frozenset()
     """Keys of other people's taints that are there for the agent to remove."""
+    swapped_labels: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Other people's labels: where one has the first value, it gets the second."""
     consumed_annotations: Mapping[str, str] = field(default_factory=dict)
     """Requests that have been acted on. Each is removed if it still has that value."""
 

@@ -12,6 +12,7 @@ ContainerPath = NewType("ContainerPath", str)
 HOST_TOP = HostPath("/")
 STATE_DIR = HostPath("/var/lib/gpu-node-agent")
 RUN_DIR = HostPath("/run/gpu-node-agent")
+AGENT_LOCK = HostPath(f"{RUN_DIR}/lock")
 
 
 def under(directory: str, *parts: str) -> HostPath:

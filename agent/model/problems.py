@@ -235,6 +235,20 @@ MPS_FAILED = Problem(
     withholds=True,
 )
 
+MIG_CHANGING = Problem(
+    "mig-changing",
+    INFO,
+    "A device is withheld because the MIG config changes it.",
+    "The Node's annotation gpu-node-agent/mig-reason says what the change is waiting for.",
+    withholds=True,
+)
+MIG_FAILED = Problem(
+    "mig-failed",
+    ERROR,
+    "The MIG config could not be applied.",
+    "Correct the label or the file. `gpu-agent mig plan CONFIG` tries one without changing anything.",
+)
+
 # Health. Each signal of the policy in `docs/health.md` is a code too.
 
 BEING_CHECKED = Problem(

@@ -20,7 +20,7 @@ _ROUTES = {
     50: PcieRoute.SYSTEM,
 }
 # By NVML_GPU_INSTANCE_PROFILE_* index.
-_PROFILE_SUFFIXES = {
+PROFILE_SUFFIXES = {
     **dict.fromkeys((7, 8), "+me"),
     **dict.fromkeys((10, 11, 12, 17), "+gfx"),
     **dict.fromkeys((13, 14), "-me"),
@@ -99,7 +99,7 @@ def _mig_device(answer: dict[str, Any], gpu_memory_bytes: int) -> MigDevice:
         compute_slices=answer["compute_slices"],
         memory_mib=answer["memory_mib"],
         gpu_memory_bytes=gpu_memory_bytes,
-        suffix=_PROFILE_SUFFIXES.get(answer.pop("profile_index"), ""),
+        suffix=PROFILE_SUFFIXES.get(answer.pop("profile_index"), ""),
     )
     return MigDevice(profile=profile, engines=tuple(answer.pop("engines").items()), **answer)
 

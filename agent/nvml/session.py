@@ -12,6 +12,8 @@ from agent.nvml.process import MAX_UNREAPED, NvmlError, Worker, WorkerLostError,
 
 # Without persistence mode, NVML's start wakes every GPU.
 _START_FACTOR = 3
+# A change of MIG mode may reset the GPU.
+_CHANGE_FACTOR = 6
 
 log = Log("nvml")
 
@@ -72,20 +74,20 @@ class Session:
                 except WorkerLostError as error:
                     if self._closed:
                         raise StartError("the driver is not in use") from error
-                    harmless = not any(str(word).startswith("set_") for word in arguments)
-                    probe = (query, index, *arguments) if harmless else ("gpu", index)
+                    probe = ("gpu", index) if _changes(arguments) else (query, index, *arguments)
                     suspect = self._suspects[index] = _Suspect(str(error), probe)
                     suspect.next_probe = anyio.current_time() + suspect.backoff.next()
         raise GpuUnresponsiveError(self._suspects[index].reason)
 
     async def _ask(self, query: str, *arguments: object) -> Any:
+        seconds = self._seconds * (_CHANGE_FACTOR if _changes(arguments) else 1)
         try:
-            return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+            return await (await self._current_worker()).ask(query, *arguments, seconds=seconds)
         except WorkerLostError as error:
             if error.hung:
                 raise
         # It may have been killed from outside. Only a second crash is the query's fault.
-        return await (await self._current_worker()).ask(query, *arguments, seconds=self._seconds)
+        return await (await self._current_worker()).ask(query, *arguments, seconds=seconds)
 
     async def probe_suspects(self) -> bool:
         """Try the suspects that are due, each in a worker of its own. True if one answered."""
@@ -146,3 +148,7 @@ class Session:
             raise StartError(str(error), error.code) from error
         self.cuda_version = started["cuda_version"]
         return worker
+
+
+def _changes(arguments: tuple[object, ...]) -> bool:
+    return any(str(word).startswith(("set_", "create_", "destroy_")) for word in arguments)

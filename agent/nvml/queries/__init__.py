@@ -5,13 +5,19 @@ from typing import Any
 
 import pynvml
 
-from agent.nvml.queries import health, inventory, telemetry, usage
+from agent.nvml.queries import health, inventory, mig, telemetry, usage
 
 # These take a handle, and are reached through `checked`.
 _ON_A_GPU: dict[str, Callable[..., Any]] = {
     "health": health.health,
     "telemetry": telemetry.telemetry,
     "peer_status": telemetry.peer_status,
+    "mig_state": mig.mig_state,
+    "set_mig_mode": mig.set_mig_mode,
+    "create_instance": mig.create_instance,
+    "destroy_instance": mig.destroy_instance,
+    "create_compute": mig.create_compute,
+    "destroy_compute": mig.destroy_compute,
     "processes": usage.processes,
     "compute_mode": pynvml.nvmlDeviceGetComputeMode,
     "set_compute_mode": pynvml.nvmlDeviceSetComputeMode,

@@ -1,0 +1,62 @@
+"""Running the host's own programs, and the driver's. All raise OSError, and block."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+
+from agent.host.tree import Host
+from agent.host.writer import HostWriter
+from agent.model.driver import Capability, Driver
+from agent.model.paths import HOST_TOP, RUN_DIR, HostPath, under
+
+_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+# The driver's real directory also holds that system's libc, and so must not be on the library path.
+_DRIVER_LINKS = under(RUN_DIR, "libraries/v1")
+
+
+class ProgramError(OSError):
+    """It ran, and did not exit with 0."""
+
+
+def run_on_host(host: Host, top: HostPath, choices: Sequence[str], *words: str, seconds: float) -> None:
+    """Run the first of `choices` that the tree at `top` has, with that tree as its root."""
+    program = next(
+        (path for path in choices if path.startswith("/") and host.resolve(under(top, path), top)), None
+    )
+    if program is None:
+        raise FileNotFoundError(f"{top} has no {os.path.basename(choices[-1])}")
+    root = host.local(top)
+    if str(root) == HOST_TOP:
+        command = [program]
+    elif os.geteuid() == 0 or host.is_live:
+        command = ["chroot", str(root), program]
+    else:  # a scratch tree, for somebody who may not chroot
+        command = [str(host.local(host.resolve(under(top, program), top) or top))]
+    _run([*command, *words], {"SYSTEMD_IGNORE_CHROOT": "1"}, seconds)
+
+
+def run_from_driver(host: Host, driver: Driver, name: str, *words: str, seconds: float) -> None:
+    program = next((file.path for file in driver.files if file.target == f"/usr/bin/{name}"), None)
+    if program is None:
+        raise FileNotFoundError(f"the driver has no {name}")
+    writer = HostWriter(host)
+    for library in driver.libraries:
+        if library.capability in (Capability.UTILITY, Capability.COMPUTE):
+            writer.link(under(_DRIVER_LINKS, library.soname), library.path)
+    _run([str(host.local(program)), *words], {"LD_LIBRARY_PATH": str(writer.place(_DRIVER_LINKS))}, seconds)
+
+
+def _run(command: list[str], env: dict[str, str], seconds: float) -> None:
+    try:
+        done = subprocess.run(
+            command,
+            env={"PATH": _PATH, **env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise TimeoutError(f"it did not end within {seconds:g} s") from error
+    if done.returncode:
+        said = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
+        raise ProgramError(said[:300] or f"it exited with {done.returncode}")

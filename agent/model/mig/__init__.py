@@ -1,0 +1,1 @@
+"""MIG layouts, and the pure rules for getting from one to another."""

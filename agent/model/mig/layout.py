@@ -1,0 +1,113 @@
+"""What a GPU can be split into, and what it is split into."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_NAME = re.compile(r"(?:([1-9])c\.)?([1-9])g\.([0-9]{1,4})gb((?:[+-][a-zA-Z][a-zA-Z0-9.,]*(?<![.,]))?)")
+
+
+class DeviceKind(NamedTuple):
+    """A kind of MIG device: a compute instance of so many slices, in a GPU instance of that profile."""
+
+    profile: str
+    slices: int
+
+    def __str__(self) -> str:
+        return (
+            self.profile if self.profile.startswith(f"{self.slices}g") else f"{self.slices}c.{self.profile}"
+        )
+
+
+def parse_kind(text: str) -> DeviceKind:
+    """Raises ValueError."""
+    found = _NAME.fullmatch(text)
+    if found is None or int(found[1] or 0) > int(found[2]):
+        raise ValueError("is not a MIG profile such as 1g.10gb, 1g.10gb+me or 1c.3g.40gb")
+    return DeviceKind(f"{found[2]}g.{int(found[3])}gb{found[4]}", int(found[1] or found[2]))
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Of GPU instances. Starts and size are in memory slices."""
+
+    name: str
+    id: int
+    slices: int
+    most: int
+    size: int
+    starts: tuple[int, ...]
+
+    def takes(self, compute_slices: int) -> bool:
+        """NVML tells this only of an instance that exists, so the rule that all GPUs follow stands in."""
+        return compute_slices == self.slices or 2 * compute_slices <= self.slices + 1
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Instance:
+    """A GPU instance. Its place and profile identify it; ids and UUIDs are reused."""
+
+    start: int
+    profile: str
+    computes: tuple[int, ...]
+    """The slices of its compute instances, sorted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    enabled: bool
+    instances: tuple[Instance, ...] = ()
+
+    def counts(self) -> Counter[DeviceKind]:
+        return Counter(
+            DeviceKind(each.profile, slices) for each in self.instances for slices in each.computes
+        )
+
+    def __str__(self) -> str:
+        devices = ", ".join(f"{count} x {kind}" for kind, count in sorted(self.counts().items()))
+        return devices or ("MIG on, no devices" if self.enabled else "MIG off")
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """A compute instance that exists."""
+
+    start: int
+    """Of its GPU instance."""
+    id: int
+    slices: int
+    uuid: str | None = None
+    held: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MigState:
+    """One GPU, as NVML has it now."""
+
+    uuid: str
+    index: int
+    name: str
+    pci_ids: tuple[int, int]
+    """Device and subsystem, each with its vendor in the low half."""
+    capable: bool = False
+    layout: Layout = Layout(enabled=False)
+    pending: bool = False
+    """The mode that the next reset brings."""
+    profiles: tuple[Profile, ...] = ()
+    computes: tuple[Compute, ...] = ()
+
+    def profile(self, name: str) -> Profile | None:
+        return next((profile for profile in self.profiles if profile.name == name), None)
+
+    @property
+    def memory_slices(self) -> int:
+        return max((start + profile.size for profile in self.profiles for start in profile.starts), default=0)
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """A layout without places, as a config gives it."""
+
+    enabled: bool
+    counts: tuple[tuple[DeviceKind, int], ...] = ()

@@ -1,0 +1,109 @@
+"""Reading and changing one GPU's MIG layout. Handles die with their instance, so none is ever kept."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml as nvml
+
+from agent.nvml.queries.calls import UNSUPPORTED, unless
+
+# The GPU lacks that profile, or the driver is older than it.
+_NO_SUCH_PROFILE = frozenset({nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_INVALID_ARGUMENT})
+_MOST = 64
+
+
+def mig_state(handle: Any) -> dict[str, Any]:
+    pci = nvml.nvmlDeviceGetPciInfo(handle)
+    mode = unless(UNSUPPORTED, nvml.nvmlDeviceGetMigMode, handle)
+    profiles, instances = [], list[dict[str, Any]]()
+    for index in range(nvml.NVML_GPU_INSTANCE_PROFILE_COUNT) if mode else ():
+        if info := unless(_NO_SUCH_PROFILE, nvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, index, 1):
+            places = _listed(
+                nvml.nvmlDeviceGetGpuInstancePossiblePlacements,
+                nvml.c_nvmlGpuInstancePlacement_t,
+                handle,
+                info.id,
+            )
+            profiles.append(
+                {
+                    "index": index,
+                    "id": info.id,
+                    "slices": info.sliceCount,
+                    "most": info.instanceCount,
+                    "memory_mib": info.memorySizeMB,
+                    "places": [(place.start, place.size) for place in places],
+                }
+            )
+            instances += _describe_instances(handle, info.id) if mode[0] else ()
+    return {
+        "pci_ids": (pci.pciDeviceId, pci.pciSubSystemId),
+        "mode": mode,
+        "profiles": profiles,
+        "instances": instances,
+    }
+
+
+def set_mig_mode(handle: Any, enabled: bool) -> int:
+    """The activation status. Unless that is success, the mode is only pending."""
+    return int(nvml.nvmlDeviceSetMigMode(handle, int(enabled)))
+
+
+def create_instance(handle: Any, profile_id: int, start: int, size: int) -> None:
+    placement = nvml.c_nvmlGpuInstancePlacement_t(start, size)
+    nvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile_id, ctypes.byref(placement))
+
+
+def destroy_instance(handle: Any, profile_id: int, start: int) -> None:
+    nvml.nvmlGpuInstanceDestroy(_instance_at(handle, profile_id, start))
+
+
+def create_compute(handle: Any, profile_id: int, start: int, slices: int) -> None:
+    instance = _instance_at(handle, profile_id, start)
+    profile = next((info for info in _compute_profiles(instance) if info.sliceCount == slices), None)
+    if profile is None:
+        raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+    nvml.nvmlGpuInstanceCreateComputeInstance(instance, profile.id)
+
+
+def destroy_compute(handle: Any, profile_id: int, start: int, compute_id: int) -> None:
+    instance = _instance_at(handle, profile_id, start)
+    nvml.nvmlComputeInstanceDestroy(nvml.nvmlGpuInstanceGetComputeInstanceById(instance, compute_id))
+
+
+def _describe_instances(handle: Any, profile_id: int) -> Iterator[dict[str, Any]]:
+    for instance in _instances(handle, profile_id):
+        info = nvml.nvmlGpuInstanceGetInfo(instance)
+        computes = [
+            (nvml.nvmlComputeInstanceGetInfo(compute).id, profile.sliceCount)
+            for profile in _compute_profiles(instance)
+            for compute in _listed(
+                nvml.nvmlGpuInstanceGetComputeInstances, nvml.c_nvmlComputeInstance_t, instance, profile.id
+            )
+        ]
+        yield {"id": info.id, "profile_id": profile_id, "start": info.placement.start, "computes": computes}
+
+
+def _instances(handle: Any, profile_id: int) -> list[Any]:
+    return _listed(nvml.nvmlDeviceGetGpuInstances, nvml.c_nvmlGpuInstance_t, handle, profile_id)
+
+
+def _instance_at(handle: Any, profile_id: int, start: int) -> Any:
+    for instance in _instances(handle, profile_id):
+        if nvml.nvmlGpuInstanceGetInfo(instance).placement.start == start:
+            return instance
+    raise nvml.NVMLError(nvml.NVML_ERROR_NOT_FOUND)
+
+
+def _compute_profiles(instance: Any) -> Iterator[Any]:
+    for index in range(nvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT):
+        if info := unless(
+            _NO_SUCH_PROFILE, nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, instance, index, 0, 1
+        ):
+            yield info
+
+
+def _listed(query: Callable[..., Any], kind: Any, owner: Any, profile_id: int) -> list[Any]:
+    items, count = (kind * _MOST)(), ctypes.c_uint(_MOST)
+    query(owner, profile_id, items, ctypes.byref(count))
+    return list(items[: count.value])
