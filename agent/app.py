@@ -18,7 +18,7 @@ from agent.kube.api import Api
 from agent.log import Log
 from agent.model import problems
 from agent.model.node import Wish
-from agent.model.paths import RUN_DIR, under
+from agent.model.paths import AGENT_LOCK
 from agent.plugin import Context, Plugin
 from agent.registry import load_plugin, plugin_options
 from agent.services.config.reload import Configuration
@@ -37,7 +37,6 @@ from agent.state.plugins import Phase
 from agent.state.shared import State
 from agent.supervisor import first_cause, host_plugin, keep_running
 
-_LOCK = under(RUN_DIR, "lock")
 _LOCK_POLL_SECONDS = 0.25
 # The Node's labels may forbid touching the driver. But GPUs are served with the API server down too.
 _NODE_SECONDS = 3
@@ -87,9 +86,7 @@ async def _serve_node(state: State, host: Host, configuration: Configuration) ->
             start("mps", MpsManager(state, host, driver.nvml).run)
             start("injection", partial(keep_deliverable, state, host))
             for plugin in _enabled_plugins(state):
-                tasks.start_soon(
-                    host_plugin, plugin, Context(plugin.name, state, host, api, driver.nvml, ledger)
-                )
+                tasks.start_soon(host_plugin, plugin, Context(plugin.name, state, host, api, driver, ledger))
     finally:
         await api.close()
         os.close(lock)  # last, so that a successor finds our sockets and workers gone
@@ -137,15 +134,17 @@ async def _serve_http(state: State) -> None:
 async def _be_the_only_agent(state: State, host: Host) -> int:
     while True:
         try:
-            if (lock := HostWriter(host).try_lock(_LOCK)) is not None:
+            if (lock := HostWriter(host).try_lock(AGENT_LOCK)) is not None:
                 state.findings.report("agent")
                 return lock
             finding = problems.NOT_THE_ONLY_AGENT.found(
-                f"Another agent holds {_LOCK}. Waiting for it to end."
+                f"Another agent holds {AGENT_LOCK}. Waiting for it to end."
             )
         except OSError as error:
             fix = "Run the agent as root, with the host mounted read-write."
-            finding = problems.NOT_THE_ONLY_AGENT.found(f"Cannot take {_LOCK}: {error.strerror}.", fix=fix)
+            finding = problems.NOT_THE_ONLY_AGENT.found(
+                f"Cannot take {AGENT_LOCK}: {error.strerror}.", fix=fix
+            )
         state.findings.report("agent", [finding])
         await anyio.sleep(_LOCK_POLL_SECONDS)
 

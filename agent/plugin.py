@@ -10,7 +10,7 @@ from agent.log import Log
 from agent.model.findings import Finding, Problem, Severity
 from agent.model.inventory import Snapshot
 from agent.model.node import Event, Wish
-from agent.nvml.access import Nvml
+from agent.services.driver.watcher import DriverWatcher
 from agent.services.ledger.ledger import Ledger
 from agent.settings.types import PluginSettings
 from agent.state.offers import Offers
@@ -35,14 +35,17 @@ S = TypeVar("S", bound=PluginSettings)
 class Context(Generic[S]):
     """All that a plugin gets. Built-in plugins get the same."""
 
-    def __init__(self, name: str, state: State, host: Host, api: Api, nvml: Nvml, ledger: Ledger) -> None:
+    def __init__(
+        self, name: str, state: State, host: Host, api: Api, driver: DriverWatcher, ledger: Ledger
+    ) -> None:
         self.name = name
         self.state = state
         self.bus = state.bus
         self.metrics = state.metrics
         self.host = host
         self.api = api
-        self.nvml = nvml
+        self.driver = driver
+        self.nvml = driver.nvml
         self.ledger = ledger
         self.log = Log(name)
 

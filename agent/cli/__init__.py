@@ -19,6 +19,7 @@ COMMANDS = {
     "status": "Show what the running agent sees",
     "doctor": "Diagnose this node, changing nothing",
     "labels": "Print the labels that this node would get",
+    "mig": "Show, plan and change MIG layouts",
     "config": "Check a config file, or show the settings in force",
     "mps": "Keep the MPS daemons that the agent asks for",
     "demo": "Watch the agent serve a simulated node",

@@ -47,6 +47,8 @@ def next_patch(node: NodeView, wishes: Mapping[str, Wish], now: str) -> Patch | 
     labels = {key: value for wish in wishes.values() for key, value in wish.labels.items()}
     for wish in wishes.values():
         labels |= {key: value for key, value in wish.default_labels.items() if key not in node.labels}
+    for wish in wishes.values():
+        labels |= {key: new for key, (old, new) in wish.swapped_labels.items() if node.labels.get(key) == old}
     yielded = {key for wish in wishes.values() for key in wish.default_labels}
     annotations = {key: value for wish in wishes.values() for key, value in wish.annotations.items()}
     if text := _record_text(record):

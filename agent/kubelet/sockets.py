@@ -26,7 +26,7 @@ class CallError(Exception):
 
 
 @contextmanager
-def _address(path: Path) -> Iterator[str]:
+def short_address(path: Path) -> Iterator[str]:
     """A socket's address is short, and the host's mount point makes every path longer."""
     if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
         yield str(path)
@@ -41,7 +41,7 @@ def _address(path: Path) -> Iterator[str]:
 @asynccontextmanager
 async def connect(path: Path, seconds: float | None) -> AsyncIterator[Channel]:
     try:
-        with _address(path) as address, anyio.fail_after(seconds):
+        with short_address(path) as address, anyio.fail_after(seconds):
             async with Channel(path=address) as channel:
                 yield channel
     except TimeoutError:
@@ -94,7 +94,7 @@ def socket_identity(path: Path) -> tuple[int, int] | None:
 @asynccontextmanager
 async def serve(path: Path, service: "IServable") -> AsyncIterator[Listening]:
     """Raises OSError if the socket cannot be made. Only its owner can open it."""
-    with _address(path) as address, socket.socket(socket.AF_UNIX) as listener:
+    with short_address(path) as address, socket.socket(socket.AF_UNIX) as listener:
         with suppress(FileNotFoundError):
             os.unlink(address)
         os.fchmod(listener.fileno(), 0o600)

@@ -48,6 +48,15 @@ ALIASES = (
         "DCGM_EXPORTER_CLOCK_EVENTS_COUNT_WINDOW_SIZE",
     ),
     Alias(None, "--kubernetes -k", "DCGM_EXPORTER_KUBERNETES", switch=True),
+    Alias("mig.config_file", variables="MIG_PARTED_CONFIG_FILE"),
+    Alias("mig.with_reboot", "--with-reboot", "WITH_REBOOT", switch=True),
+    Alias(
+        "mig.stop_host_clients",
+        "--with-shutdown-host-gpu-clients",
+        "WITH_SHUTDOWN_HOST_GPU_CLIENTS",
+        switch=True,
+    ),
+    Alias("mig.clients_file", "--gpu-clients-file", "GPU_CLIENTS_FILE"),
     Alias("kubelet.socket", "--kubelet-socket", "KUBELET_SOCKET"),
     Alias(
         "driver.root", "--driver-root --nvidia-driver-root", "NVIDIA_DRIVER_ROOT", "flags.nvidiaDriverRoot"

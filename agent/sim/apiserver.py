@@ -5,6 +5,7 @@ import json
 import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -226,8 +227,9 @@ class StandInApiServer:
         try:
             response = web.StreamResponse()
             await response.prepare(http)
-            while event := await queue.get():
-                await response.write(json.dumps(event).encode() + b"\n")
+            with suppress(ConnectionResetError):  # the client has gone
+                while event := await queue.get():
+                    await response.write(json.dumps(event).encode() + b"\n")
             return response
         finally:
             self._watches.remove(queue)

@@ -61,13 +61,15 @@ class State:
 
     def _derive_objections(self) -> None:
         snapshot, roles = self.inventory.current, self.roles.current
+        found = [
+            *objections(snapshot.gpus, self.settings.current, self.requests.current.annotations),
+            *roles.findings,
+        ]
+        # A GPU that is excluded or still held is not waiting for its MPS daemon.
+        explained = {finding.device for finding in found if finding.withholds}
+        mps = self.mps.current.objections(roles.by_uuid) if snapshot.driver else []
         self.findings.report(
-            "offers",
-            [
-                *objections(snapshot.gpus, self.settings.current, self.requests.current.annotations),
-                *roles.findings,
-                *(self.mps.current.objections(roles.by_uuid) if snapshot.driver else ()),
-            ],
+            "offers", [*found, *(finding for finding in mps if finding.device not in explained)]
         )
 
     def _derive_offers(self) -> None:

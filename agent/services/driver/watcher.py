@@ -1,5 +1,8 @@
 """Keeps the inventory true while drivers come, go and change, and lets go of the driver when asked."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 import anyio
 
 from agent.errors import FatalError
@@ -13,6 +16,7 @@ from agent.model.driver import Flaw
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState, Snapshot
 from agent.nvml.access import Nvml
+from agent.services.driver.exclusive import Exclusive
 from agent.services.driver.farewell import Farewell
 from agent.services.driver.survey import Surveyor
 from agent.settings.core import DriverSettings
@@ -33,6 +37,24 @@ class DriverWatcher:
         self.nvml = Nvml(self._surveyor.workers, lambda: self._surveyor.session)
         self._farewell = Farewell(host)
         self._recovered = False
+        self._surveying = anyio.Lock()
+
+    @asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[Exclusive]:
+        """Afterwards the inventory shows what was changed."""
+
+        async def survey() -> Snapshot:
+            if self._release_cause():
+                return self._state.inventory.current
+            snapshot = await self._surveyor.survey(self._state.settings.current.driver)
+            if self._release_cause():  # it came meanwhile, and has not stopped this survey
+                await self._surveyor.close()
+                return self._state.inventory.current
+            return snapshot
+
+        async with self._surveying:
+            yield Exclusive(self._surveyor, self._state.inventory.current, survey)
+            self._publish(await survey())
 
     async def run(self) -> None:
         try:
@@ -85,13 +107,14 @@ class DriverWatcher:
         retry = Backoff(0.5, 30)
         while True:
             settings = self._state.settings.current.driver
-            snapshot = await self._surveyor.survey(settings)
-            if settings.fail_on_init_error and snapshot.driver is None:
-                cause = snapshot.findings[0]
-                raise FatalError(
-                    f"{cause.code}: {cause.message} Exiting, because FAIL_ON_INIT_ERROR is true."
-                )
-            self._publish(snapshot)
+            async with self._surveying:
+                snapshot = await self._surveyor.survey(settings)
+                if settings.fail_on_init_error and snapshot.driver is None:
+                    cause = snapshot.findings[0]
+                    raise FatalError(
+                        f"{cause.code}: {cause.message} Exiting, because FAIL_ON_INIT_ERROR is true."
+                    )
+                self._publish(snapshot)
             if snapshot.state is DriverState.READY:
                 retry.reset()
             patience = {DriverState.READY: _RESCAN_SECONDS, DriverState.NO_GPU: None}

@@ -109,14 +109,16 @@ class Handover:
         state.roles.set(Roles(roles, tuple(findings)))
 
     def _is_shown(self, uuid: str, role: Role, now: float) -> bool:
-        waited = now - self._withheld_since.get(uuid, now)
-        node = self._state.node.current
-        # The API server writes 8000 as 8k.
-        allocatable = node.allocatable.get(role.resource, "0").replace("k", "000") if node else "0"
-        shown = allocatable.isdecimal() and int(allocatable) <= self._state.offers.current.available(
-            role.resource
-        )
-        return waited >= _SETTLE_SECONDS and (shown or waited > _NODE_SECONDS)
+        return is_shown(self._state, role.resource, now - self._withheld_since.get(uuid, now))
+
+
+def is_shown(state: State, resource: str, waited: float) -> bool:
+    """Whether the Node has caught up with what was withheld `waited` seconds ago."""
+    node = state.node.current
+    # The API server writes 8000 as 8k.
+    allocatable = node.allocatable.get(resource, "0").replace("k", "000") if node else "0"
+    shown = allocatable.isdecimal() and int(allocatable) <= state.offers.current.available(resource)
+    return waited >= _SETTLE_SECONDS and (shown or waited > _NODE_SECONDS)
 
 
 def _overlapping(gpu: Gpu, device: Gpu | MigDevice) -> set[str]:

@@ -24,8 +24,8 @@ FAILED = "Failed"
 _BLIP_SECONDS = 5
 _BLIPS = ("starting", problems.KUBELET_UNREACHABLE.code)
 _ON_PURPOSE = (reason_of(problems.GPUS_PAUSED.code), reason_of(problems.DRIVER_RELEASED.code))
-# The first could only be sent once it is over, and the second is no news.
-_NO_EVENT = (problems.API_UNREACHABLE.code, problems.NO_GPU.code)
+# The first could only be sent once it is over, the second is no news, and the third has one for all devices.
+_NO_EVENT = (problems.API_UNREACHABLE.code, problems.NO_GPU.code, problems.MIG_CHANGING.code)
 
 
 class NodeStatus:

@@ -1,0 +1,7 @@
+"""Gives the GPUs the MIG layout that the Node's label names."""
+
+from agent.plugin import Plugin
+from agent.plugins.mig.manager import manage_mig
+from agent.settings.mig import MigSettings
+
+plugin = Plugin("mig", MigSettings, manage_mig, paused_by="mig-manager", vets_devices=True)

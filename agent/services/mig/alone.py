@@ -1,0 +1,46 @@
+"""As much of the agent as `gpu-agent mig` needs to work without one."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import anyio
+
+from agent.errors import AgentError
+from agent.host.tree import Host
+from agent.model.inventory import DriverState, Snapshot
+from agent.services.driver.watcher import DriverWatcher
+from agent.services.ledger.ledger import Ledger
+from agent.services.runtime.probe import identify_runtime
+from agent.settings.core import Settings
+from agent.state.shared import State
+
+
+class Workshop(NamedTuple):
+    state: State
+    host: Host
+    driver: DriverWatcher
+    ledger: Ledger
+
+
+@asynccontextmanager
+async def workshop(settings: Settings, *, may_change: bool) -> AsyncIterator[Workshop]:
+    """Raises AgentError if there is no driver."""
+    options = {"prepare_node": may_change and settings.driver.prepare_node, "fail_on_init_error": False}
+    state = State(settings.model_copy(update={"driver": settings.driver.model_copy(update=options)}))
+    host = Host(settings.host)
+    driver = DriverWatcher(state, host)
+    state.runtime.set(await identify_runtime(host))
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(driver.run)
+            with state.bus.subscribe(Snapshot) as changes:
+                while state.inventory.current.state is DriverState.STARTING:
+                    await changes.wait()
+            if state.inventory.current.driver is None:
+                cause = state.inventory.current.findings[0]
+                raise AgentError(f"{cause.code}: {cause.message} {cause.fix}")
+            yield Workshop(state, host, driver, Ledger(state, host, driver.nvml))
+            tasks.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

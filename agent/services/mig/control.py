@@ -1,0 +1,96 @@
+"""The socket through which `gpu-agent mig apply` gives an order to the running agent. JSON lines."""
+
+import asyncio
+import json
+import os
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
+from typing import Any
+
+from agent.host.tree import Host
+from agent.host.writer import HostWriter
+from agent.kubelet.sockets import short_address
+from agent.model.paths import RUN_DIR, under
+from agent.services.mig.journal import Order
+from agent.services.mig.procedure import Outcome, Stage
+from agent.settings.document import MAX_BYTES, ConfigText
+
+SOCKET = under(RUN_DIR, "mig.sock")
+_VERSION = 1
+
+
+class Caller:
+    """The agent's end of one connection."""
+
+    def __init__(self, order: Order, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.order = order
+        self._reader = reader
+        self._writer = writer
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._reader.at_eof() and not self._writer.is_closing()
+
+    def say(self, line: str) -> None:
+        self._send({"progress": line})
+
+    def answer(self, outcome: Outcome) -> None:
+        self._send({"outcome": outcome._asdict()})
+        self._writer.close()
+
+    def _send(self, message: dict[str, Any]) -> None:
+        if self.is_waiting:
+            self._writer.write(json.dumps(message).encode() + b"\n")
+
+
+@asynccontextmanager
+async def listen(host: Host, on_call: Callable[[Caller], None]) -> AsyncIterator[None]:
+    """Raises OSError. Only the agent's own user can connect."""
+
+    async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            request = json.loads(await reader.readline())
+            if request["version"] != _VERSION:
+                raise ValueError
+            file = request["file"] and ConfigText(str(request["file"]["name"]), str(request["file"]["text"]))
+            on_call(Caller(Order(str(request["name"]), file), reader, writer))
+        except (ValueError, LookupError, TypeError, OSError):
+            Caller(Order(""), reader, writer).answer(
+                Outcome(Stage.FAILED, "The agent cannot read that request.")
+            )
+
+    path = HostWriter(host).place(SOCKET)
+    with short_address(path) as address, socket.socket(socket.AF_UNIX) as listener:
+        HostWriter(host).remove(SOCKET)
+        os.fchmod(listener.fileno(), 0o600)
+        listener.bind(address)
+        server = await asyncio.start_unix_server(connected, sock=listener, limit=8 * MAX_BYTES)
+        try:
+            yield
+        finally:
+            server.close()
+            with suppress(OSError):
+                HostWriter(host).remove(SOCKET)
+
+
+async def call_agent(host: Host, order: Order, progress: Callable[[str], None]) -> Outcome:
+    """Raises OSError."""
+    resolved = host.resolve(SOCKET)
+    if resolved is None:
+        raise FileNotFoundError
+    with short_address(host.local(resolved)) as address:
+        reader, writer = await asyncio.open_unix_connection(address)
+    try:
+        writer.write(json.dumps({"version": _VERSION, **asdict(order)}).encode() + b"\n")
+        async for line in reader:
+            message = json.loads(line)
+            if outcome := message.get("outcome"):
+                return Outcome(Stage(outcome["stage"]), outcome["reason"], outcome["seconds"])
+            progress(message["progress"])
+    finally:
+        writer.close()
+    return Outcome(
+        Stage.FAILED, "The agent stopped. When it starts again, it finishes or undoes what it began."
+    )

@@ -1,0 +1,50 @@
+"""What is stored about MIG."""
+
+from dataclasses import dataclass, field
+
+from agent.model.mig.layout import Layout
+from agent.settings.document import ConfigText
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A config by name, from a file or from the generated ones."""
+
+    name: str
+    file: ConfigText | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuChange:
+    before: Layout
+    after: Layout
+    steps: tuple[str, ...]
+    """For people. After a crash the steps that remain are worked out from the GPU itself."""
+    untouched: tuple[str, ...]
+    """The UUIDs of the MIG devices that keep serving."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """It is on disk before the first step, and until the last."""
+
+    name: str
+    began: float
+    gpus: dict[str, GpuChange] = field(default_factory=dict)
+    stopped_units: tuple[str, ...] = ()
+    undoing: str | None = None
+    """Why it is being rolled back."""
+    rebooting_from: str | None = None
+    """The boot id in which a reboot was asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Journal:
+    change: Change | None = None
+    rebooted_for: str | None = None
+    """The config that has had its one reboot."""
+    label: str | None = None
+    """The last one seen, for a start with the API server down."""
+    by_hand: Order | None = None
+    by_hand_boot: str | None = None
+    """The boot in which `by_hand` was last applied."""
