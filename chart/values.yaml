@@ -76,6 +76,13 @@ metrics:
     labels: {grafana_dashboard: "1"}
     annotations: {}
 
+# A mig-parted file (docs/mig.md), in place of the configs that are generated from the hardware.
+mig:
+  # Inline, as text or as YAML.
+  config: null
+  # Or the name of a ConfigMap of your own, which has it under config.yaml.
+  configMap: ""
+
 # The kubelet's --root-dir on the host.
 kubeletDir: /var/lib/kubelet
 
@@ -132,6 +139,10 @@ rbac:
   create: true
   # Grant NodeFeatures, where a config file asks for them. settings.labeller.nodeFeature implies this.
   nodeFeatures: false
+  # Lets a MIG change see when paused third-party pods have ended. It shows every pod's spec to the agents.
+  listPods: false
+  # The same for eviction, of any pod. settings.mig.evict implies this.
+  evictPods: false
 
 # Lets each agent change only its own Node, and only its own keys there.
 admissionPolicy:

@@ -3,7 +3,7 @@
 {{- $ours := concat (list
       "gpu-node-agent/.+"
       "GPUReady|GPUHealthy|AcceleratedHardwareReady"
-      "nvidia[.]com/(cuda[.].+|vgpu[.].+|mig-.+|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy))"
+      "nvidia[.]com/(cuda[.].+|vgpu[.].+|mig-.+|gfd[.]timestamp|mps[.]capable|mig[.](capable|strategy|config[.]state))"
       "nvidia[.]com/gpu[.](present|product|count|memory|replicas|sharing-strategy|family|machine|mode|clique)"
       "nvidia[.]com/gpu[.](multiprocessors|(compute|slices|engines)[.].+)"
     ) .Values.admissionPolicy.extraKeys }}
@@ -64,7 +64,11 @@ spec:
     {{- range list "labels" "annotations" }}
     - expression: >-
         variables.kind != 'nodes' || variables.{{ . }}.all(side, side.all(key,
-          key.matches(variables.ours) || variables.{{ . }}[0][?key] == variables.{{ . }}[1][?key]))
+          key.matches(variables.ours) || variables.{{ . }}[0][?key] == variables.{{ . }}[1][?key]
+          {{- if eq . "labels" }} ||
+          (key.startsWith('nvidia.com/gpu.deploy.') &&
+            variables.labels.all(each, each[?key].orValue('') in ['true', 'paused-for-mig-change']))
+          {{- end }}))
       message: gpu-node-agent may change only its own {{ . }}
     {{- end }}
     - expression: >-

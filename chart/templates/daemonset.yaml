@@ -18,6 +18,10 @@
 {{- if .Values.mps.enabled -}}
   {{- $_ := set $settings "mps" (dict "separateKeeper" true) -}}
 {{- end -}}
+{{- $migConfig := .Values.mig.configMap | default (ternary "" (printf "%s-mig" (include "agent.name" .)) (empty .Values.mig.config)) -}}
+{{- if $migConfig -}}
+  {{- $settings = mustMergeOverwrite $settings (dict "mig" (dict "configFile" "/mig-config/config.yaml")) -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -111,6 +115,9 @@ spec:
             {{- if $counters }}
             - {name: counters, mountPath: /counters, readOnly: true}
             {{- end }}
+            {{- if $migConfig }}
+            - {name: mig-config, mountPath: /mig-config, readOnly: true}
+            {{- end }}
             {{- if not .Values.mps.enabled }}
             - {name: mps-shm, mountPath: /dev/shm}
             {{- else }}
@@ -147,5 +154,9 @@ spec:
         {{- end }}
         {{- with $configMap }}
         - name: configs
+          configMap: {name: {{ . | quote }}}
+        {{- end }}
+        {{- with $migConfig }}
+        - name: mig-config
           configMap: {name: {{ . | quote }}}
         {{- end }}
