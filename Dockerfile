@@ -35,6 +35,8 @@ COPY --from=agent /opt/gpu-agent/lib /opt/gpu-agent/lib
 COPY --from=agent /opt/gpu-agent/bin/gpu-agent /usr/local/bin/
 # Where NVIDIA's runtime is the default, "void" keeps it, and any fault of its own, away from the agent.
 ENV NVIDIA_VISIBLE_DEVICES=void
+# aiohttp parses the whole CA bundle twice on import. OpenSSL finds the same CAs in its directory, on demand.
+ENV SSL_CERT_FILE=/dev/null
 LABEL org.opencontainers.image.title="gpu-node-agent" \
       org.opencontainers.image.description="Finds the NVIDIA driver and serves GPUs to the kubelet"
 EXPOSE 9400

@@ -64,6 +64,9 @@ async def run_agent(configuration: Configuration) -> None:
 
 async def _serve_node(state: State, host: Host, configuration: Configuration) -> None:
     api = Api(state.settings.current.kubeconfig, state.metrics)
+    driver = DriverWatcher(state, host)
+    ledger = Ledger(state, host, driver.nvml)
+    state.metrics.adopt(driver.nvml.latency)
     lock = await _be_the_only_agent(state, host)
     try:
         async with anyio.create_task_group() as tasks:
@@ -71,22 +74,23 @@ async def _serve_node(state: State, host: Host, configuration: Configuration) ->
             def start(name: str, service: Callable[[], Awaitable[None]]) -> None:
                 tasks.start_soon(keep_running, state, name, service)
 
-            start("runtime", partial(follow_runtime, state, host))
-            await _join_cluster(state, host, api, start)
-            configured = anyio.Event()
-            start("config", partial(configuration.run, state, configured))
-            await configured.wait()
+            with driver.nvml.warmed_up():
+                start("runtime", partial(follow_runtime, state, host))
+                await _join_cluster(state, host, api, start)
+                configured = anyio.Event()
+                start("config", partial(configuration.run, state, configured))
+                await configured.wait()
 
-            driver = DriverWatcher(state, host)
-            state.metrics.adopt(driver.nvml.latency)
-            ledger = Ledger(state, host, driver.nvml)
-            start("driver", driver.run)
-            start("ledger", ledger.run)
-            start("handover", Handover(state, host, ledger).run)
-            start("mps", MpsManager(state, host, driver.nvml).run)
-            start("injection", partial(keep_deliverable, state, host))
-            for plugin in _enabled_plugins(state):
-                tasks.start_soon(host_plugin, plugin, Context(plugin.name, state, host, api, driver, ledger))
+                start("driver", driver.run)
+                start("ledger", ledger.run)
+                start("handover", Handover(state, host, ledger).run)
+                start("mps", MpsManager(state, host, driver.nvml).run)
+                start("injection", partial(keep_deliverable, state, host))
+                for plugin in _enabled_plugins(state):
+                    tasks.start_soon(
+                        host_plugin, plugin, Context(plugin.name, state, host, api, driver, ledger)
+                    )
+                await driver.first_look()
     finally:
         await api.close()
         os.close(lock)  # last, so that a successor finds our sockets and workers gone

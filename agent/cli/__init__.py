@@ -5,6 +5,7 @@ chosen one is imported, so `run` never pays for the simulator or for terminal ta
 """
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.disable()  # imports make no garbage, and looking for some would take a sixth of the start-up
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="gpu-agent", description="Serves a Kubernetes node's NVIDIA GPUs.", allow_abbrev=False
@@ -41,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)
+    gc.freeze()
+    gc.enable()
     try:
         return int(arguments.run(arguments))
     except AgentError as error:

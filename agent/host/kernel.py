@@ -1,7 +1,8 @@
 """What /proc and /sys say about the NVIDIA kernel modules. All of it is evidence, and may be absent."""
 
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from agent.host.programs import run_on_host
@@ -10,6 +11,8 @@ from agent.model.paths import HostPath
 
 _PROC = "/proc/driver/nvidia"
 _MODPROBE_SECONDS = 30
+LOCKED_SECONDS = 5.0
+_readers: dict[str, threading.Thread] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ def read_kernel(host: Host) -> Kernel:
     characters = host.text("/proc/devices").partition("Block devices:")[0]
     parameters = _numbers(host.text(f"{_PROC}/params"))
     # Reading these takes the driver's lock, so they are read once and not watched.
-    gpus = [_numbers(host.untraced().text(path)) for path in host.glob(f"{_PROC}/gpus/*/information")]
+    gpus = map(_numbers, _read_locked(host.untraced(), host.glob(f"{_PROC}/gpus/*/information")))
     return Kernel(
         loaded=bool(version or host.resolve("/sys/module/nvidia/refcnt")),
         version=version,
@@ -47,6 +50,19 @@ def read_kernel(host: Host) -> Kernel:
         node_mode=parameters.get("DeviceFileMode", 0o666),
         node_owner=(parameters.get("DeviceFileUID", 0), parameters.get("DeviceFileGID", 0)),
     )
+
+
+def _read_locked(host: Host, paths: Iterable[str]) -> list[str]:
+    """A hung GPU keeps its lock. Its file is left out, and not read again while that read is stuck."""
+    texts: list[str] = []
+    for path in paths:
+        if path not in _readers or not _readers[path].is_alive():
+            _readers[path] = threading.Thread(
+                target=lambda p: texts.append(host.text(p)), args=(path,), daemon=True
+            )
+            _readers[path].start()
+            _readers[path].join(LOCKED_SECONDS)
+    return texts[:]
 
 
 def parse_version(text: str) -> str | None:

@@ -9,6 +9,7 @@ import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import Any
 
 _PACKAGE = "kubernetes_asyncio"
@@ -23,10 +24,21 @@ def _register_unexecuted(name: str) -> None:
             setattr(sys.modules[parent], child, module)
 
 
+def _import_without(name: str, unneeded: str) -> ModuleType:
+    if unneeded in sys.modules:
+        return import_module(name)
+    sys.modules[unneeded] = ModuleType(unneeded)
+    try:
+        return import_module(name)
+    finally:
+        del sys.modules[unneeded]
+
+
 for _part in ("", ".client", ".client.api", ".client.models", ".config"):
     _register_unexecuted(_PACKAGE + _part)
 _client: Any = sys.modules[f"{_PACKAGE}.client"]
-_client.Configuration = import_module(f"{_PACKAGE}.client.configuration").Configuration
+# It imports urllib3 for one method, which nothing calls.
+_client.Configuration = _import_without(f"{_PACKAGE}.client.configuration", "urllib3").Configuration
 _rest = import_module(f"{_PACKAGE}.client.rest")
 
 

@@ -98,6 +98,12 @@ GPU_UNIDENTIFIED = Problem(
     "A GPU failed before NVML could name it, so it is not listed.",
     "Look for Xid lines in `dmesg`, then reset the GPU or reboot. The agent keeps trying it.",
 )
+GPU_INACCESSIBLE = Problem(
+    "gpu-inaccessible",
+    ERROR,
+    "NVML may not open a GPU's device node, so the GPU is not listed.",
+    "Run the agent privileged, with GPU_AGENT_DRIVER__PREPARE_NODE=true.",
+)
 GPU_NOT_TAKEN = Problem(
     "gpu-not-taken",
     WARNING,

@@ -11,6 +11,7 @@ from agent.nvml.session import Session, StartError
 class Nvml:
     def __init__(self, workers: Workers, session: Callable[[], Session | None]) -> None:
         self.events = workers.events
+        self.warmed_up = workers.warmed_up
         self.latency = workers.latency
         self._session = session
 

@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import anyio
 from agent.metrics import Histogram
 
 MAX_UNREAPED = 3
+NO_PERMISSION = 4
 DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 9, 15, 16, 18
 # Also not initialised, no permission, and blocked by the operating system.
 NODE_WIDE_ERRORS = (1, 4, DRIVER_NOT_LOADED, 17, VERSION_MISMATCH)
@@ -114,6 +116,7 @@ class Workers:
             "gpu_agent_nvml_duration_seconds", "Time that the worker takes over a query."
         )
         self._workers: list[Worker] = []
+        self._spare: Worker | None = None
         # All workers send their events here, so the listener need not care which one is in office.
         self._events, self._events_inlet = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._events.setblocking(False)
@@ -134,7 +137,21 @@ class Workers:
     def stuck(self) -> int:
         return sum(not worker.usable for worker in self.alive())
 
+    @contextmanager
+    def warmed_up(self) -> Iterator[None]:
+        """Have an interpreter start meanwhile, for the first `spawn`. It loads no driver until asked."""
+        with suppress(NvmlError):
+            self._spare = self.spawn()
+        try:
+            yield
+        finally:
+            if self._spare:
+                self._spare.end()
+
     def spawn(self) -> Worker:
+        spare, self._spare = self._spare, None
+        if spare and spare.usable:
+            return spare
         if self.stuck() >= MAX_UNREAPED:
             raise NvmlError(f"{MAX_UNREAPED} NVML workers are stuck in the kernel; the node needs a reboot")
         ours, theirs = socket.socketpair()

@@ -1,5 +1,6 @@
 """Reading all GPUs, and how they are connected, into the agent's own types."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
@@ -48,7 +49,7 @@ async def read_gpus(session: Session) -> tuple[list[Gpu], dict[int, NvmlError]]:
 async def read_links(session: Session, gpus: Sequence[Gpu]) -> dict[frozenset[str], Link]:
     """As much as can be read. These calls concern two GPUs, so a failure is held against neither."""
     routes: dict[tuple[str, str], PcieRoute] = {}
-    nvlinks: dict[str, list[dict[str, Any]]] = {gpu.uuid: [] for gpu in gpus}
+    switched, direct = Counter[str](), Counter[tuple[str, str | None]]()
     answered: list[Gpu] = []
     for gpu in gpus:
         try:
@@ -60,15 +61,15 @@ async def read_links(session: Session, gpus: Sequence[Gpu]) -> dict[frozenset[st
             if isinstance(error, WorkerLostError) and error.hung:
                 break  # each further try could leave a worker stuck in the kernel
         else:
-            nvlinks[gpu.uuid] = answer["nvlinks"]
+            switched[gpu.uuid] = answer["switched"]
+            direct.update((gpu.uuid, end) for end in map(_bus_id, answer["direct"]) if end)
             for peer, level in zip(answered, answer["ancestors"], strict=True):
                 routes[peer.uuid, gpu.uuid] = _ROUTES.get(level, PcieRoute.UNKNOWN)
             answered.append(gpu)
 
     def link(a: Gpu, b: Gpu) -> Link:
-        direct = sum(b.bus_id is not None and _bus_id(end["to"]) == b.bus_id for end in nvlinks[a.uuid])
-        switched = min(sum(end["switch"] for end in nvlinks[gpu.uuid]) for gpu in (a, b))
-        return Link(routes.get((a.uuid, b.uuid), PcieRoute.UNKNOWN), direct + switched)
+        nvlinks = direct[a.uuid, b.bus_id] + min(switched[a.uuid], switched[b.uuid])
+        return Link(routes.get((a.uuid, b.uuid), PcieRoute.UNKNOWN), nvlinks)
 
     return {frozenset((a.uuid, b.uuid)): link(a, b) for a, b in combinations(gpus, 2)}
 

@@ -32,8 +32,9 @@ class Outbox:
             self.done(next(iter(self._pending)))
         self._bus.publish(event)
 
-    def oldest(self) -> Event | None:
-        return next(iter(self._pending), None)
+    def next(self) -> Event | None:
+        """The oldest, but the Node's before any pod's: one fault can hit a hundred pods."""
+        return min(self._pending, key=lambda event: event.pod is not None, default=None)
 
     def done(self, event: Event) -> None:
         self._pending.pop(event, None)

@@ -15,6 +15,7 @@ _OBSTACLES = (
     problems.KUBELET_UNREACHABLE,
     problems.PLUGIN_FAILED,
     problems.GPU_UNIDENTIFIED,
+    problems.GPU_INACCESSIBLE,
 )
 
 

@@ -4,9 +4,12 @@ import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
+
+AS_IN_THE_IMAGE = {"SSL_CERT_FILE": "/dev/null"}
 
 
 @asynccontextmanager
@@ -21,7 +24,11 @@ async def bare_node(gpus=8, **options):
 
 @asynccontextmanager
 async def served_node(gpus=8, env=None, **options):
-    async with bare_node(gpus, **options) as (node, kubelet), AgentProcess(node.root, env=env) as agent:
+    async with (
+        bare_node(gpus, **options) as (node, kubelet),
+        StandInApiServer(node.root.parent) as api,
+        AgentProcess(node.root, env=api.env | AS_IN_THE_IMAGE | (env or {})) as agent,
+    ):
         await kubelet.offered(gpus)
         await agent.url()
         yield node, kubelet, agent

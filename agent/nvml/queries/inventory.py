@@ -1,6 +1,7 @@
 """Starting NVML, and what the GPUs are."""
 
 import ctypes
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -50,15 +51,26 @@ def gpu(index: int) -> dict[str, Any]:
 
 def links(index: int, peers: list[int]) -> dict[str, Any]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    nvlinks = []
+    up = list(_nvlinks_up(handle))
+    # A GPU's links all end at switches or all at other GPUs, and asking about each takes long.
+    kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, up[0]) if up else None
+    switched = kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+    ends = [optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link) for link in up if not switched]
+    return {
+        "switched": len(up) if switched else 0,
+        "direct": [end.busId for end in ends if end],
+        "ancestors": [_ancestor(handle, peer) for peer in peers],
+    }
+
+
+def _nvlinks_up(handle: Any) -> Iterator[int]:
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
-            remote = optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
-            kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
-            nvlinks.append(
-                {"to": remote and remote.busId, "switch": kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH}
-            )
-    return {"nvlinks": nvlinks, "ancestors": [_ancestor(handle, peer) for peer in peers]}
+        try:
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link):
+                yield link
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:  # past the last one; that code is only a gap
+                return
 
 
 def _ancestor(handle: Any, peer: int) -> int | None:

@@ -12,7 +12,7 @@ from agent.model.driver import Driver, Flaw, Rejection
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.paths import HostPath
-from agent.nvml.process import DRIVER_NOT_LOADED, VERSION_MISMATCH, NvmlError, Workers
+from agent.nvml.process import DRIVER_NOT_LOADED, NO_PERMISSION, VERSION_MISMATCH, NvmlError, Workers
 from agent.nvml.scan import read_gpus, read_links
 from agent.nvml.session import GpuUnresponsiveError, Session
 from agent.services.driver.evidence import Evidence, explain_absence, gather
@@ -162,7 +162,9 @@ class Surveyor:
             message = f"GPU {gpu.index} ({gpu.bus_id}): {error or 'NVML no longer lists it'}."
             findings.append(problem.found(message, device=gpu.uuid))
         for index in sorted(failures.keys() - {gpu.index for gpu in gone}):
-            findings.append(problems.GPU_UNIDENTIFIED.found(f"GPU {index}: {failures[index]}."))
+            denied = failures[index].code == NO_PERMISSION  # no fault of the hardware's
+            problem = problems.GPU_INACCESSIBLE if denied else problems.GPU_UNIDENTIFIED
+            findings.append(problem.found(f"GPU {index}: {failures[index]}."))
         # NVML closes the gap that a GPU leaves. Indices name devices, and a name used twice voids a CDI spec.
         by_index = {gpu.index: gpu for gpu in answering}
         for gpu in gone:

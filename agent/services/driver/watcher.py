@@ -56,6 +56,12 @@ class DriverWatcher:
             yield Exclusive(self._surveyor, self._state.inventory.current, survey)
             self._publish(await survey())
 
+    async def first_look(self) -> Snapshot:
+        with self._state.bus.subscribe(Snapshot) as changes:
+            while self._state.inventory.current.state is DriverState.STARTING:
+                await changes.wait()
+        return self._state.inventory.current
+
     async def run(self) -> None:
         try:
             while True:
@@ -160,5 +166,5 @@ def _log_transition(before: Snapshot, now: Snapshot) -> None:
             gpus=len(now.gpus),
         )
         for rejection in now.rejected:
-            write = log.debug if rejection.flaw in (Flaw.ABSENT, Flaw.EMPTY) else log.info
+            write = log.debug if rejection.flaw in (Flaw.ABSENT, Flaw.EMPTY, Flaw.UNUSABLE_FILE) else log.info
             write("Passed over a candidate", path=rejection.path, reason=rejection.reason)

@@ -28,7 +28,7 @@ class EventSender:
         outbox, retry = self._state.events, Backoff(1, 60)
         with self._state.bus.subscribe(Event, NodeView) as changes:
             async for _ in changes:
-                while (node := self._state.node.current) and (event := outbox.oldest()):
+                while (node := self._state.node.current) and (event := outbox.next()):
                     await self._take_turn()
                     try:
                         await self._send(node, event)
