@@ -1,7 +1,7 @@
 """Following one Node: list, then watch, and list again only after a failure."""
 
 import random
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 
@@ -14,6 +14,7 @@ _NODES = Target("nodes")
 _WATCH_SECONDS = (300, 600)
 # A watch that ends sooner than this did not work, whatever its status was.
 _STEADY_SECONDS = 5
+SILENT_SECONDS = 150.0
 _GONE = 410
 
 
@@ -61,11 +62,21 @@ class NodeWatch:
             self._on_error(None)
             opened = anyio.current_time()
             try:
-                async for event in events:
-                    self._handle(event["type"], event["object"])
+                await self._follow(events)
             finally:
                 if anyio.current_time() - opened > _STEADY_SECONDS:
                     self._retry.reset()
+
+    async def _follow(self, events: AsyncIterator[Json]) -> None:
+        """A server that has sent one bookmark sends one a minute, so silence then means a dead connection."""
+        patience = None
+        while True:
+            with anyio.fail_after(patience):
+                event = await anext(events, None)
+            if event is None:
+                return
+            self._handle(event["type"], event["object"])
+            patience = SILENT_SECONDS if event["type"] == "BOOKMARK" else patience
 
     def _handle(self, kind: str, found: Json) -> None:
         if kind == "ERROR":

@@ -130,6 +130,7 @@ PLATFORMS = {
         links={
             "/run/opengl-driver": "/nix/store/{hash}-graphics-drivers",
             "/run/current-system": "/nix/store/{hash}-nixos-system",
+            "/nix/store/{hash}-nixos-system/firmware": f"{_NIX}-firmware/lib/firmware",
             "/nix/store/{hash}-graphics-drivers/share": f"{_NIX}/share",
             "/nix/store/{hash}-graphics-drivers/etc": f"{_NIX}/etc",
         },

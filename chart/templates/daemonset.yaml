@@ -3,7 +3,8 @@
 {{- if include "agent.needsScc" . -}}
   {{- $_ := set $annotations "openshift.io/required-scc" "privileged" -}}
 {{- end -}}
-{{- $tolerations := .Values.tolerations | default list -}}
+{{- /* Only the agent lifts these two taints, so it must be able to start under them. */ -}}
+{{- $tolerations := append (.Values.tolerations | default list) (dict "key" "gpu-node-agent/unhealthy" "operator" "Exists") -}}
 {{- with dig "readiness" "startupTaint" "" $settings -}}
   {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
 {{- end -}}
@@ -55,10 +56,8 @@ spec:
       {{- pick $.Values $key | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
-      {{- with $tolerations }}
       tolerations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- toYaml $tolerations | nindent 8 }}
       containers:
         - name: agent
           image: {{ include "agent.image" . | quote }}

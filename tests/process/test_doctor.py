@@ -108,6 +108,11 @@ def test_a_uvm_node_that_outlasted_its_module_is_a_fault(node, doctor):
     assert severities(doctor(node)) == {"uvm-missing": "error"}
 
 
+def test_a_gpu_that_may_not_be_opened_is_not_taken_for_broken(node, doctor):
+    node.fail("nvmlDeviceGetHandleByIndex", "NO_PERMISSION", 1)
+    assert severities(doctor(node)) == {"gpu-inaccessible": "error"}
+
+
 def test_a_lost_gpu_is_a_fault_and_the_others_are_listed(node, doctor):
     node.lose_gpu(0)
     report = doctor(node)

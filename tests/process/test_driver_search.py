@@ -32,9 +32,6 @@ def put(node, path, content):
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_every_platforms_driver_is_found_with_all_its_files(make_node, platform):
     node = make_node(platform=platform, gpus=1, extras=["persistenced"])
-    if platform == "nixos" and not (link := node.path("/run/current-system/firmware")).exists():
-        # NixOS has this link, and the simulator leaves it out.
-        link.symlink_to(f"{node.library_dir.parent}-firmware/lib/firmware")
     driver = look(node).candidates[0]
 
     assert (driver.version, driver.root) == (VERSION, str(node.driver_root))
@@ -137,3 +134,8 @@ def test_a_driver_in_an_odd_place_is_found_by_a_hint(node, hint, content, root):
     put(node, hint, content)
     driver = look(node).candidates[0]
     assert (driver.root, PurePosixPath(driver.nvml).parent) == (root, PurePosixPath("/srv/odd"))
+
+
+def test_a_leftover_driver_container_of_the_same_version_loses_to_the_host(node):
+    node.install_libraries(VERSION, "driver-container")
+    assert [driver.root for driver in look(node).candidates] == ["/", "/run/nvidia/driver"]

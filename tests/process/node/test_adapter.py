@@ -167,3 +167,12 @@ async def test_events_outlast_an_outage_and_an_expired_one_is_made_anew(api, sta
     api.objects["events"].clear()
     state.events.post(event)
     await api.until(lambda: [each["count"] for each in api.events] == [1])
+
+
+async def test_a_watch_whose_bookmarks_stop_is_taken_for_dead(api, start, monkeypatch):
+    monkeypatch.setattr("agent.kube.watch.SILENT_SECONDS", 0.05)
+    start()
+    await api.until(lambda: api.open_watches)
+    api.bookmark()
+    await api.until(lambda: len(asked(api, "watch")) == 2)
+    assert len(asked(api, "list")) == 2
