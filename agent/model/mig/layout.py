@@ -5,7 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_NAME = re.compile(r"(?:([1-9])c\.)?([1-9])g\.([0-9]{1,4})gb((?:[+-][a-zA-Z][a-zA-Z0-9.,]*(?<![.,]))?)")
+_ATTRIBUTE = r"[a-zA-Z][a-zA-Z0-9.]*(?<!\.)"
+_NAME = re.compile(
+    rf"(?:([1-9][0-9]?)c\.)?([1-9][0-9]?)g\.([0-9]{{1,4}})gb(?:([+-])({_ATTRIBUTE}(?:,{_ATTRIBUTE})*))?"
+)
 
 
 class DeviceKind(NamedTuple):
@@ -21,11 +24,13 @@ class DeviceKind(NamedTuple):
 
 
 def parse_kind(text: str) -> DeviceKind:
-    """Raises ValueError."""
+    """Raises ValueError. Only the form is checked: one file serves GPUs of every model."""
     found = _NAME.fullmatch(text)
-    if found is None or int(found[1] or 0) > int(found[2]):
+    attributes = sorted(found[5].split(",")) if found and found[5] else []
+    if found is None or len(set(attributes)) < len(attributes):
         raise ValueError("is not a MIG profile such as 1g.10gb, 1g.10gb+me or 1c.3g.40gb")
-    return DeviceKind(f"{found[2]}g.{int(found[3])}gb{found[4]}", int(found[1] or found[2]))
+    profile = f"{found[2]}g.{int(found[3])}gb{found[4] or ''}{','.join(attributes)}"
+    return DeviceKind(profile, int(found[1] or found[2]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,11 @@ class Profile:
     most: int
     size: int
     starts: tuple[int, ...]
+
+    @property
+    def has_media(self) -> bool:
+        """The media engines go to one instance only, whatever its size."""
+        return "+me" in self.name
 
     def takes(self, compute_slices: int) -> bool:
         """NVML tells this only of an instance that exists, so the rule that all GPUs follow stands in."""
@@ -99,6 +109,10 @@ class MigState:
 
     def profile(self, name: str) -> Profile | None:
         return next((profile for profile in self.profiles if profile.name == name), None)
+
+    def computes_at(self, start: int) -> list[Compute]:
+        """Those that are held come first, so that among equals they are the ones that stay."""
+        return sorted((each for each in self.computes if each.start == start), key=lambda each: not each.held)
 
     @property
     def memory_slices(self) -> int:

@@ -5,15 +5,19 @@ before the number of steps: such a plan can go ahead at once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, pairwise, repeat
 
 from agent.model.mig.layout import Instance, Layout, MigState, Profile, Wanted
-from agent.model.mig.steps import steps_between
 from agent.model.text import nearest
 
 Slices = tuple[int, ...]
+Instances = tuple[Instance, ...]
+
+# What instances occupy is a set of bits: one for each memory slice, and this one.
+_MEDIA_ENGINES = 1 << 16
+# Sparing one held device is worth more steps than any plan has.
+_HELD = 1000
 
 
 class UnfitError(Exception):
@@ -23,18 +27,39 @@ class UnfitError(Exception):
 def plan_layout(state: MigState, wanted: Wanted) -> Layout:
     if not wanted.counts:
         return Layout(wanted.enabled)
-    demands = _demands(state, wanted)
+    # What the GPU has is possible, whatever the rules below assume.
     if state.layout.counts() == dict(wanted.counts) and all(each.computes for each in state.layout.instances):
         return state.layout
-
-    def cost(layout: Layout) -> tuple[int, int]:
-        steps = steps_between(state, layout)
-        return sum(bool(step.compute and step.compute.held) for step in steps), len(steps)
-
-    best = min(_layouts(demands), key=cost, default=None)
-    if best is None:
+    demands = _demands(state, wanted)
+    # For each set of occupied bits, the cheapest way to meet the demands so far.
+    best: dict[int, tuple[int, Instances]] = {0: (0, ())}
+    for profile, computes in demands:
+        ways = _ways(profile, computes)
+        costs = {each: _cost(state, each) for each in {each for _, way in ways for each in way}}
+        before, best = best, {}
+        for bits, way in ways:
+            cost = sum(costs[each] for each in way)
+            for used, (spent, placed) in before.items():
+                if not used & bits:
+                    found = (spent + cost, placed + way)
+                    best[used | bits] = min(found, best.get(used | bits, found))
+    if not best:
         raise UnfitError(_why_not(state, demands))
-    return best
+    return Layout(True, tuple(sorted(min(best.values())[1])))
+
+
+def _cost(state: MigState, instance: Instance) -> int:
+    """The steps that having this instance adds to a plan that destroys everything. Keeping saves some."""
+    if not any(
+        (each.start, each.profile) == (instance.start, instance.profile) for each in state.layout.instances
+    ):
+        return 1 + len(instance.computes)
+    saved, missing = 1, list(instance.computes)
+    for compute in state.computes_at(instance.start):
+        if compute.slices in missing:
+            missing.remove(compute.slices)
+            saved += 1 + _HELD * compute.held
+    return len(missing) - saved
 
 
 def _demands(state: MigState, wanted: Wanted) -> tuple[tuple[Profile, Slices], ...]:
@@ -60,47 +85,29 @@ def _demands(state: MigState, wanted: Wanted) -> tuple[tuple[Profile, Slices], .
     return tuple((profile, tuple(sorted(computes[profile], reverse=True))) for profile in ordered)
 
 
-@lru_cache(maxsize=32)
-def _layouts(demands: tuple[tuple[Profile, Slices], ...]) -> tuple[Layout, ...]:
-    """Every layout that meets the demands. A node's GPUs mostly share them."""
-
-    def extend(
-        rest: Sequence[tuple[Profile, Slices]], used: int, media: int
-    ) -> Iterator[tuple[Instance, ...]]:
-        if not rest:
-            yield ()
-            return
-        profile, computes = rest[0]
-        # The media engines go to one instance only, whatever its size.
-        for count in range(
-            1, min(profile.most, len(computes), 1 - media if "+me" in profile.name else 8) + 1
-        ):
-            for starts in (
-                combinations(profile.starts, count) if _packings(computes, count, profile.slices) else ()
-            ):
-                if (taken := _occupy(used, starts, profile.size)) is not None:
-                    for others in extend(rest[1:], taken, media + ("+me" in profile.name)):
-                        for bins in _packings(computes, count, profile.slices):
-                            yield (*map(Instance, starts, [profile.name] * count, bins), *others)
-
-    return tuple(Layout(True, tuple(sorted(instances))) for instances in extend(demands, 0, 0))
-
-
-def _occupy(used: int, starts: Sequence[int], size: int) -> int | None:
-    """Slices are bits. None on an overlap."""
-    for start in starts:
-        bits = ((1 << size) - 1) << start
-        if used & bits:
-            return None
-        used |= bits
-    return used
+@lru_cache(maxsize=64)
+def _ways(profile: Profile, computes: Slices) -> tuple[tuple[int, Instances], ...]:
+    """Every way to hold the compute instances in GPU instances of one profile, and what it occupies."""
+    ways = []
+    for count in range(1, (1 if profile.has_media else profile.most) + 1):
+        packings = _packings(computes, count, profile.slices)
+        for starts in combinations(profile.starts, count) if packings else ():
+            if all(right - left >= profile.size for left, right in pairwise(starts)):
+                bits = sum(((1 << profile.size) - 1) << start for start in starts)
+                bits |= _MEDIA_ENGINES * profile.has_media
+                ways += [
+                    (bits, tuple(map(Instance, starts, repeat(profile.name), bins))) for bins in packings
+                ]
+    return tuple(ways)
 
 
 @lru_cache(maxsize=256)
 def _packings(computes: Slices, count: int, room: int) -> tuple[tuple[Slices, ...], ...]:
     """Every way to put the compute instances into `count` GPU instances, leaving none empty."""
-    if count == 0 or not computes:
-        return ((),) if count == 0 and not computes else ()
+    if count > len(computes) or sum(computes) > count * room:
+        return ()
+    if count == 0:
+        return ((),)
     firsts = {first for n in range(1, room + 1) for first in combinations(computes, n) if sum(first) <= room}
     return tuple(
         (tuple(sorted(first)), *rest)
@@ -114,7 +121,7 @@ def _why_not(state: MigState, demands: tuple[tuple[Profile, Slices], ...]) -> st
     for profile, computes in demands:
         counts = (n for n in range(1, profile.most + 1) if _packings(computes, n, profile.slices))
         if (least := next(counts, None)) is None:
-            return f"the compute instances of {profile.name} need more than its {profile.most} GPU instances"
+            return f"those compute instances need more than the {profile.most} x {profile.name} that it holds"
         needed[profile] = least
     for what, use, there in (
         ("memory", sum(p.size * n for p, n in needed.items()), state.memory_slices),
@@ -122,7 +129,7 @@ def _why_not(state: MigState, demands: tuple[tuple[Profile, Slices], ...]) -> st
     ):
         if use > there:
             return f"that takes {use} {what} slices, and it has {there}"
-    if sum(n for profile, n in needed.items() if "+me" in profile.name) > 1:
+    if sum(n for profile, n in needed.items() if profile.has_media) > 1:
         return "only one instance can have the media engines"
     places = (f"{p.name} takes {p.size} from slice {' or '.join(map(str, p.starts))}" for p in needed)
     return f"the instances cannot be placed without overlap: {'; '.join(places)}"

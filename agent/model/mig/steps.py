@@ -35,10 +35,7 @@ def steps_between(state: MigState, target: Layout) -> list[Step]:
     steps = []
     for instance in state.layout.instances:
         missing = wanted.get((instance.start, instance.profile), Counter())
-        # Among equals, one that is held stays.
-        for compute in sorted(
-            (c for c in state.computes if c.start == instance.start), key=lambda c: not c.held
-        ):
+        for compute in state.computes_at(instance.start):
             if missing[compute.slices] > 0:
                 missing[compute.slices] -= 1
             else:
