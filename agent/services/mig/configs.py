@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from agent.errors import UsageError
 from agent.model.mig.layout import DeviceKind, MigState, Profile, Wanted, parse_kind
-from agent.model.text import nearest
+from agent.model.text import nearest, printable
 from agent.settings.document import ConfigText, Node
 
 _ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices")
@@ -51,24 +51,37 @@ def choose(configs: Configs, name: str, gpus: Sequence[MigState]) -> dict[str, W
         guess = f" Did you mean {found}?" if (found := nearest(name, configs, cutoff=0.8)) else ""
         raise UsageError(
             f"There is no MIG config named {name}.{guess} The configs are: {', '.join(configs)}."
+            + _why_so_few(gpus)
         )
-    chosen = {}
-    for gpu in gpus:
-        entry = next((entry for entry in reversed(configs[name]) if entry.matches(gpu)), None)
-        if entry and gpu.capable:
-            chosen[gpu.uuid] = entry.wanted
-        elif entry and entry.wanted.enabled and entry.indices is not None:
-            raise UsageError(f"{name} turns MIG on for GPU {gpu.index}, and a {gpu.name} cannot do MIG.")
-    if not chosen and all(entry.wanted.enabled for entry in configs[name]):
-        models = ", ".join(sorted({f"{gpu.name} (0x{gpu.pci_ids[0]:08X})" for gpu in gpus}))
+    matched = {gpu: entry for gpu in gpus for entry in configs[name] if entry.matches(gpu)}
+    for gpu, entry in matched.items():
+        if entry.wanted.enabled and entry.indices is not None and not gpu.capable:
+            raise UsageError(f"{name} turns MIG on for GPU {gpu.index} ({gpu.name}), which cannot do MIG.")
+    chosen = {gpu.uuid: entry.wanted for gpu, entry in matched.items() if gpu.capable}
+    if not chosen and any(entry.wanted.enabled for entry in matched.values() or configs[name]):
+        models = ", ".join(sorted({f"{gpu.name} ({_filter_for(gpu)})" for gpu in gpus}))
         raise UsageError(f"{name} matches no GPU that can do MIG. This node has: {models}.")
     return chosen
+
+
+def _why_so_few(gpus: Sequence[MigState]) -> str:
+    if not any(gpu.capable for gpu in gpus):
+        return " No GPU of this node can do MIG."
+    if any(gpu.capable and not gpu.profiles for gpu in gpus):
+        return " This driver tells its profiles only while MIG is on, so apply all-enabled first."
+    return ""
+
+
+def _filter_for(gpu: MigState) -> str:
+    return f"0x{gpu.pci_ids[0]:08X}"
 
 
 def _generated(gpus: Sequence[MigState]) -> Configs:
     configs: dict[str, list[Entry]] = defaultdict(list)
     configs["all-disabled"].append(Entry(Wanted(enabled=False)))
-    for gpu in (gpu for gpu in gpus if gpu.capable):
+    # By model, so that a GPU that does not tell its profiles yet is not silently left out.
+    models = {_filter_for(gpu): gpu for gpu in sorted(gpus, key=lambda gpu: len(gpu.profiles)) if gpu.capable}
+    for model, gpu in models.items():
         layouts: dict[str, dict[Profile, int]] = {"enabled": {}}
         # NVML's own count can be more than there are places for.
         layouts |= {p.name.replace("+", "."): {p: min(p.most, len(p.starts))} for p in reversed(gpu.profiles)}
@@ -79,7 +92,7 @@ def _generated(gpus: Sequence[MigState]) -> Configs:
             kinds = tuple(
                 (DeviceKind(profile.name, profile.slices), count) for profile, count in counts.items()
             )
-            configs[f"all-{name}"].append(Entry(Wanted(True, kinds), (gpu.index,)))
+            configs[f"all-{name}"].append(Entry(Wanted(True, kinds), filters=(model,)))
     return {name: tuple(entries) for name, entries in sorted(configs.items())}
 
 
@@ -90,22 +103,21 @@ class _Parser:
         self._name = name
 
     def configs(self, document: Node) -> Configs:
+        if isinstance(document.value, dict) and "apiVersion" in document.value:
+            raise self._refuse(document, "this is a Kubernetes object. Give only the file that it holds.")
         top = self._mapping(document, "the file", ("version", "mig-configs"))
         if "version" not in top or top["version"].value != "v1":
-            raise self._refuse(top.get("version", document), "version should be v1.")
+            raise self._refuse(top.get("version", document), "the file should have `version: v1`.")
+        named = top.get("mig-configs", Node(None, document.line))
         configs = {}
-        for name, entries in (
-            self._mapping(top.get("mig-configs", document), "mig-configs").items()
-            if "mig-configs" in top
-            else ()
-        ):
+        for name, entries in self._mapping(named, "mig-configs").items():
             if not isinstance(entries.value, list) or not entries.value:
                 raise self._refuse(
                     entries, f"{name} should be a list of entries, each starting with `- devices:`."
                 )
             configs[name] = tuple(map(self._entry, entries.value))
         if not configs:
-            raise self._refuse(document, "there is no config. Add one under mig-configs.")
+            raise self._refuse(named, "there is no config. Add one under mig-configs.")
         return configs
 
     def _entry(self, node: Node) -> Entry:
@@ -121,11 +133,18 @@ class _Parser:
         counts = self._counts(devices) if devices else ()
         if counts and not enabled:
             raise self._refuse(node, "this entry has mig-devices with MIG off. Remove them, or turn it on.")
-        filters = keys["device-filter"].plain() if "device-filter" in keys else None
-        filters = filters if isinstance(filters, list) else [filters]
-        return Entry(
-            Wanted(enabled, counts), self._indices(keys["devices"]), tuple(map(str, filter(None, filters)))
-        )
+        filters = self._filters(keys["device-filter"]) if "device-filter" in keys else ()
+        return Entry(Wanted(enabled, counts), self._indices(keys["devices"]), filters)
+
+    def _filters(self, node: Node) -> tuple[str, ...]:
+        if not node.value:
+            return ()
+        items = node.value if isinstance(node.value, list) else [node]
+        if not all(isinstance(item.value, str) for item in items):
+            raise self._refuse(
+                node, 'device-filter should be a PCI id such as "0x20B010DE", or a list of them.'
+            )
+        return tuple(str(item.value) for item in items)
 
     def _indices(self, node: Node) -> tuple[int, ...] | None:
         if node.value == "all":
@@ -146,7 +165,7 @@ class _Parser:
         return tuple(sorted((+counts).items()))
 
     def _number(self, node: Node, what: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,4}", str(node.value)):
+        if not re.fullmatch(r"[0-9]{1,9}", str(node.value)):
             raise self._refuse(node, f"{what} should be a whole number, from 0.")
         return int(str(node.value))
 
@@ -161,4 +180,4 @@ class _Parser:
         return node.value or {}
 
     def _refuse(self, node: Node, problem: str) -> UsageError:
-        return UsageError(f"{self._name}:{node.line}: {problem}")
+        return UsageError(f"{self._name}:{node.line}: {printable(problem)}")
