@@ -4,32 +4,31 @@ from rich.text import Text
 
 from agent.model.mig.layout import Instance, Layout, MigState
 
-_SLICE = 8  # columns: eight slices and a short label fit in 80
+_WIDTH = 72  # with a short title, that fills 80 columns
 
 
 def draw(state: MigState, layout: Layout, *, beside: Layout | None = None, style: str = "") -> Text:
     """What `beside` does not have is shown in `style`."""
-    width = (state.memory_slices or 8) * _SLICE
+    columns = _WIDTH // (state.memory_slices or 8)
     if not layout.enabled:
-        return Text(f"[{'whole GPU':^{width - 2}}]", style if beside and beside.enabled else "")
-    line = Text()
+        return Text(f"[{'whole GPU':^{_WIDTH - 2}}]", style if beside and beside.enabled else "")
+    line, free = Text(), f"{'.':^{columns}}"
     for instance in layout.instances:
         profile = state.profile(instance.profile)
-        room = (profile.size if profile else 1) * _SLICE - 2
-        line.append(_free(instance.start * _SLICE - len(line)), "dim")
+        room = (profile.size if profile else 1) * columns - 2
+        line.append(free * (instance.start - len(line) // columns), "dim")
         changed = beside is not None and instance not in beside.instances
         line.append(f"[{_label(instance, room):^{room}}]", style if changed else "")
-    line.append(_free(width - len(line)), "dim")
+    line.append(free * ((_WIDTH - len(line)) // columns), "dim")
+    line.rstrip()
     return line
-
-
-def _free(columns: int) -> str:
-    return f"{'.':^{_SLICE}}" * (columns // _SLICE)
 
 
 def _label(instance: Instance, room: int) -> str:
     whole = len(instance.computes) == 1 and instance.profile.startswith(f"{instance.computes[0]}g")
-    parts = "" if whole else f" {'+'.join(f'{slices}c' for slices in instance.computes) or 'empty'}"
+    sizes = [f"{slices}c" for slices in reversed(instance.computes)]
+    parts = "" if whole else f" {'+'.join(sizes) or 'empty'}"
     size, _, suffix = instance.profile.partition("gb")
-    spellings = (instance.profile + parts, size + suffix + parts, size[:2] + suffix + parts)
+    short = size.partition(".")[0] + suffix
+    spellings = (instance.profile + parts, short + parts, parts.strip() or short)
     return next((spelling for spelling in spellings if len(spelling) <= room), spellings[-1][:room])

@@ -25,7 +25,7 @@ class Workshop(NamedTuple):
 
 @asynccontextmanager
 async def workshop(settings: Settings, *, may_change: bool) -> AsyncIterator[Workshop]:
-    """Raises AgentError if there is no driver."""
+    """Raises AgentError if there is no driver, or no GPU."""
     options = {"prepare_node": may_change and settings.driver.prepare_node, "fail_on_init_error": False}
     state = State(settings.model_copy(update={"driver": settings.driver.model_copy(update=options)}))
     host = Host(settings.host)
@@ -37,9 +37,9 @@ async def workshop(settings: Settings, *, may_change: bool) -> AsyncIterator[Wor
             with state.bus.subscribe(Snapshot) as changes:
                 while state.inventory.current.state is DriverState.STARTING:
                     await changes.wait()
-            if state.inventory.current.driver is None:
-                cause = state.inventory.current.findings[0]
-                raise AgentError(f"{cause.code}: {cause.message} {cause.fix}")
+            if not (snapshot := state.inventory.current).driver or not snapshot.gpus:
+                causes = [f"{cause.code}: {cause.message} {cause.fix}" for cause in snapshot.findings]
+                raise AgentError(causes[0] if causes else "This node has no NVIDIA GPU.")
             yield Workshop(state, host, driver, Ledger(state, host, driver.nvml))
             tasks.cancel_scope.cancel()
     except ExceptionGroup as group:

@@ -19,6 +19,7 @@ from agent.settings.document import MAX_BYTES, ConfigText
 
 SOCKET = under(RUN_DIR, "mig.sock")
 _VERSION = 1
+_LONGEST_LINE = 8 * MAX_BYTES  # a whole file, escaped
 
 
 class Caller:
@@ -66,7 +67,7 @@ async def listen(host: Host, on_call: Callable[[Caller], None]) -> AsyncIterator
         HostWriter(host).remove(SOCKET)
         os.fchmod(listener.fileno(), 0o600)
         listener.bind(address)
-        server = await asyncio.start_unix_server(connected, sock=listener, limit=8 * MAX_BYTES)
+        server = await asyncio.start_unix_server(connected, sock=listener, limit=_LONGEST_LINE)
         try:
             yield
         finally:
@@ -76,12 +77,12 @@ async def listen(host: Host, on_call: Callable[[Caller], None]) -> AsyncIterator
 
 
 async def call_agent(host: Host, order: Order, progress: Callable[[str], None]) -> Outcome:
-    """Raises OSError."""
+    """Raises OSError if it cannot connect."""
     resolved = host.resolve(SOCKET)
     if resolved is None:
         raise FileNotFoundError
     with short_address(host.local(resolved)) as address:
-        reader, writer = await asyncio.open_unix_connection(address)
+        reader, writer = await asyncio.open_unix_connection(address, limit=_LONGEST_LINE)
     try:
         writer.write(json.dumps({"version": _VERSION, **asdict(order)}).encode() + b"\n")
         async for line in reader:
@@ -89,6 +90,8 @@ async def call_agent(host: Host, order: Order, progress: Callable[[str], None]) 
             if outcome := message.get("outcome"):
                 return Outcome(Stage(outcome["stage"]), outcome["reason"], outcome["seconds"])
             progress(message["progress"])
+    except (ConnectionResetError, json.JSONDecodeError):
+        pass  # it was killed before it read the order, or within a line
     finally:
         writer.close()
     return Outcome(

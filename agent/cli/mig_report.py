@@ -1,0 +1,109 @@
+"""What `gpu-agent mig` prints about a node and a plan: for people, and as data."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from agent.cli.mig_drawing import draw
+from agent.cli.terminal import Terminal, text
+from agent.model.holders import Holders
+from agent.model.mig.layout import Layout, MigState
+from agent.model.text import counted
+from agent.services.mig.journal import GpuChange
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    config: str
+    states: list[MigState]
+    changes: dict[str, GpuChange]
+    holders: Holders
+
+    def in_the_way(self, state: MigState) -> list[str]:
+        """Whoever holds what the plan destroys. Holding the GPU whole is in the way of any change."""
+        if (change := self.changes.get(state.uuid)) is None:
+            return []
+        devices = {state.uuid, *(compute.uuid for compute in state.computes if compute.uuid)}
+        return self.holders.of(state.uuid, devices - set(change.untouched))
+
+
+def show_gpus(terminal: Terminal, states: list[MigState]) -> None:
+    for state in states:
+        pending = " (a change of mode awaits a reset)" if state.pending != state.layout.enabled else ""
+        layout = f"{state.layout if state.capable else 'no MIG'}{pending}"
+        terminal.line(text(f"GPU {state.index}", "bold"), f"{state.name}:", layout)
+        if state.layout.enabled:
+            terminal.line(" " * 5, draw(state, state.layout))
+
+
+def show_plan(terminal: Terminal, plan: Plan) -> None:
+    """GPUs that change alike are drawn once."""
+    alike: dict[object, list[MigState]] = {}
+    for state in plan.states:
+        change = plan.changes.get(state.uuid)
+        alike.setdefault(change and (state.name, change.before, change.steps), []).append(state)
+    for states in alike.values():
+        title, first = text(f"GPU {', '.join(str(state.index) for state in states)}:", "bold"), states[0]
+        if (change := plan.changes.get(first.uuid)) is None:
+            terminal.line(title, "no change")
+            continue
+        terminal.line(title, f"{change.after}, in {counted(len(change.steps), 'step')}")
+        terminal.line(" before", draw(first, change.before, beside=change.after, style="red"))
+        terminal.line("  after", draw(first, change.after, beside=change.before, style="green"))
+        for state in states:
+            for holder in plan.in_the_way(state):
+                terminal.line(text(f"  GPU {state.index} must wait for {holder}", "yellow"))
+
+
+def describe_gpu(state: MigState) -> dict[str, Any]:
+    return {
+        "index": state.index,
+        "uuid": state.uuid,
+        "name": state.name,
+        "capable": state.capable,
+        **_describe_layout(state.layout),
+        "reset_pending": state.pending != state.layout.enabled,
+        "profiles": list(map(asdict, state.profiles)),
+    }
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    """Only the GPUs that change are listed."""
+    gpus = [
+        {
+            "index": state.index,
+            "uuid": state.uuid,
+            "before": _describe_layout(change.before),
+            "after": _describe_layout(change.after),
+            "steps": change.steps,
+            "untouched": change.untouched,
+            "held_by": plan.in_the_way(state),
+        }
+        for state in plan.states
+        if (change := plan.changes.get(state.uuid))
+    ]
+    return {"config": plan.config, "gpus": gpus}
+
+
+def as_config(states: list[MigState]) -> dict[str, Any]:
+    """A mig-parted file, with one entry for the GPUs that are alike."""
+    alike: dict[str, list[MigState]] = {}
+    for state in states:
+        alike.setdefault(str(state.layout), []).append(state)
+    entries = []
+    for group in alike.values():
+        layout, indices = group[0].layout, [state.index for state in group]
+        entry = {"devices": indices if len(alike) > 1 else "all", "mig-enabled": layout.enabled}
+        entries.append(entry | ({"mig-devices": _counts(layout)} if layout.enabled else {}))
+    return {"version": "v1", "mig-configs": {"current": entries}}
+
+
+def _describe_layout(layout: Layout) -> dict[str, Any]:
+    return {
+        "enabled": layout.enabled,
+        "devices": _counts(layout),
+        "instances": list(map(asdict, layout.instances)),
+    }
+
+
+def _counts(layout: Layout) -> dict[str, int]:
+    return {str(kind): count for kind, count in sorted(layout.counts().items())}
