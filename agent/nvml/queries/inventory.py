@@ -1,6 +1,7 @@
 """Starting NVML, and what the GPUs are."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,10 +21,16 @@ def start(nvml_path: str, cuda_path: str) -> dict[str, Any]:
     cuda_version = ctypes.c_int()
     # NVML opens libcuda by its bare name, and finds it only if it is loaded already.
     with suppress(OSError, AttributeError):
-        ctypes.CDLL(cuda_path).cuDriverGetVersion(ctypes.byref(cuda_version))
-    pynvml.nvmlLib = ctypes.CDLL(nvml_path)
+        _load(cuda_path).cuDriverGetVersion(ctypes.byref(cuda_version))
+    pynvml.nvmlLib = _load(nvml_path)
     pynvml.nvmlInit()
     return {"cuda_version": cuda_version.value or optional(pynvml.nvmlSystemGetCudaDriverVersion)}
+
+
+def _load(path: str) -> ctypes.CDLL:
+    """With lazy binding, as NVIDIA's programs load it. ctypes alone refuses one symbol that nobody calls."""
+    ctypes.CDLL(None).dlopen(os.fsencode(path), os.RTLD_LAZY)
+    return ctypes.CDLL(path)
 
 
 def count() -> int:
