@@ -80,7 +80,8 @@ async def _listen(state: State, runner: web.AppRunner, address: str, port: int, 
             listener = socket.create_server((address, port), family=family, dualstack_ipv6=both)
             break
         except OSError as error:
-            message = f"Cannot listen on port {port}: {error.strerror}."
+            # create_server has added the address to the error's own text.
+            message = f"Cannot listen on port {port}: {str(error.strerror).partition(' (')[0]}."
             state.findings.report(owner, [problems.HTTP_UNAVAILABLE.found(message)])
             await anyio.sleep(retry.next())
     state.findings.report(owner)

@@ -133,14 +133,16 @@ class _Profiler:
     """GPM gives averages between two samples. The last one is kept, so the first reading has none."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[str, int | None], tuple[Any, float]] = {}
+        self._last: dict[tuple[str, int | None], tuple[Any, float, dict[str, float]]] = {}
 
     def read(self, handle: Any, instance: int | None, ids: list[int]) -> dict[str, float]:
         if not ids:
             return {}
         key = (nvml.nvmlDeviceGetUUID(handle), instance)
-        before, when = self._last.get(key, (None, 0))
-        if time.monotonic() - when < _GPM_LEAST_SECONDS or not (sample := optional(nvml.nvmlGpmSampleAlloc)):
+        before, when, values = self._last.get(key, (None, 0, {}))
+        if time.monotonic() - when < _GPM_LEAST_SECONDS:
+            return values
+        if not (sample := optional(nvml.nvmlGpmSampleAlloc)):
             return {}
         if instance is None:
             taken = optional(nvml.nvmlGpmSampleGet, handle, sample)
@@ -149,7 +151,7 @@ class _Profiler:
         values = self._between(before, sample, ids) if taken and before else {}
         self._last.pop(key, None)
         if taken:
-            self._last[key] = (sample, time.monotonic())
+            self._last[key] = (sample, time.monotonic(), values)
         for spent in filter(None, (before, None if taken else sample)):
             optional(nvml.nvmlGpmSampleFree, spent)
         return values

@@ -35,11 +35,12 @@ class _Entity(NamedTuple):
 def dcgm_families(
     fields: Mapping[str, Field],
     sampled: Sequence[tuple[Gpu, Sample]],
+    holds: Sequence[Hold],
     state: State,
     settings: MetricsSettings,
     windows: Windows,
 ) -> Iterator[Family]:
-    entities = list(_entities(fields, sampled, state, settings))
+    entities = list(_entities(fields, sampled, holds, state, settings))
     for name, field in fields.items():
         if field.kind == "label":
             continue
@@ -62,6 +63,7 @@ def _value(field: Field, values: Mapping[str, Any]) -> Any:
 def _entities(
     fields: Mapping[str, Field],
     sampled: Sequence[tuple[Gpu, Sample]],
+    holds: Sequence[Hold],
     state: State,
     settings: MetricsSettings,
 ) -> Iterator[_Entity]:
@@ -71,10 +73,7 @@ def _entities(
     )
     host = dict.fromkeys(names, state.settings.current.node_name)
     # A series names one pod. On a shared GPU that is the first, so that sums do not count the GPU twice.
-    first_holder: dict[str, Hold] = {}
-    for hold in sorted(state.holders.current.holds, key=str):
-        for device in hold.devices if hold.pod and hold.pod.name else ():
-            first_holder.setdefault(device, hold)
+    first_holder = {device: hold for hold in reversed(holds) for device in hold.devices}
 
     for gpu, sample in sampled:
         identity = {

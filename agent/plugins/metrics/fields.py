@@ -174,4 +174,4 @@ FIELDS = {
 def why_unknown(name: str) -> str:
     if guess := nearest(name, FIELDS, cutoff=0.92):
         return f"is not a field. Did you mean {guess}?"
-    return "is not a field that NVML can give. docs/metrics.md lists those."
+    return "is not a field that the agent has. docs/metrics.md lists those, and what is missing."

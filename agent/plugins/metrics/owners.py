@@ -1,16 +1,18 @@
 """Which allocation a process runs under. Its cgroup names its container, and often its pod."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 
 from agent.kubelet.cri import Container, list_containers
 from agent.kubelet.sockets import CallError
-from agent.model.holders import Hold
+from agent.model.holders import Hold, Holders
 from agent.model.paths import HostPath
 from agent.plugin import Context
+from agent.plugins.metrics.sample import Owner, Sample, Unowned
 from agent.plugins.metrics.settings import MetricsSettings
 
-_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+# systemd writes a UID's dashes as underscores, and a static pod's UID has none.
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
 _CONTAINER = re.compile(r"[0-9a-f]{64}")
 
 
@@ -18,26 +20,53 @@ class Owners:
     def __init__(self, context: Context[MetricsSettings]) -> None:
         self._context = context
         self._containers: dict[str, Container] = {}
-        self._asked = False
+        self._answered: bool | None = None
 
     def new_round(self) -> None:
         """The runtime is asked at most once a round, and only about a container that is new."""
-        self._asked = False
+        self._answered = None
 
-    async def hold_of(self, cgroup: str, device: str) -> Hold | None:
-        holds = [
-            hold for hold in self._context.state.holders.current.holds if hold.pod and device in hold.devices
-        ]
+    async def owner_of(self, cgroup: str, device: str) -> Owner:
+        holds = [hold for hold in self._context.state.holders.current.holds if device in hold.devices]
+        if not holds:
+            return Unowned.STRAY
         ids, pod = _CONTAINER.findall(cgroup), _POD.search(cgroup)
-        if holds and ids and not self._asked and not self._containers.keys() & ids:
-            await self._ask_runtime()
+        if ids and self._answered is None and not self._containers.keys() & ids:
+            self._answered = await self._ask_runtime()
         container = next((self._containers[id_] for id_ in ids if id_ in self._containers), None)
         uid = container.pod_uid if container else pod and pod[1].replace("_", "-")
-        of_pod = [hold for hold in holds if uid and hold.pod and hold.pod.uid == uid]
-        return next((hold for hold in of_pod if container is None or hold.container == container.name), None)
+        if not uid:
+            return Unowned.STRAY if cgroup and (self._answered or not ids) else Unowned.UNKNOWN
+        for hold in holds:
+            if hold.pod and hold.pod.uid == uid and (container is None or hold.container == container.name):
+                return hold
+        return Unowned.STRAY if all(hold.pod and hold.pod.uid for hold in holds) else Unowned.UNKNOWN
 
-    async def _ask_runtime(self) -> None:
-        self._asked, runtime = True, self._context.state.runtime.current
-        with suppress(CallError):
-            if runtime and runtime.version and runtime.source:
-                self._containers = await list_containers(self._context.host.local(HostPath(runtime.source)))
+    async def _ask_runtime(self) -> bool:
+        runtime = self._context.state.runtime.current
+        if not (runtime and runtime.version and runtime.source):
+            return False
+        try:
+            self._containers = await list_containers(self._context.host.local(HostPath(runtime.source)))
+        except CallError:
+            return False
+        return True
+
+
+def named_holds(holders: Holders, samples: Iterable[Sample]) -> Iterator[Hold]:
+    """Those with a pod's name, in a stable order.
+
+    An init container hands its IDs on within its pod and stays on record. Of such twins, this gives the one
+    that runs a process, or else the first.
+    """
+    working = {process.owner for sample in samples for process in sample.processes or ()}
+    by_pod: dict[str, list[Hold]] = {}
+    for hold in holders.holds:
+        if hold.pod and hold.pod.name:
+            by_pod.setdefault(str(hold), []).append(hold)
+    for _, holds in sorted(by_pod.items()):
+        covered = set[str]()
+        for hold in sorted(holds, key=lambda h: (h not in working, -len(h.ids), h.container)):
+            if hold in working or not hold.ids <= covered:
+                covered |= hold.ids
+                yield hold

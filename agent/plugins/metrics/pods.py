@@ -6,10 +6,10 @@ from time import monotonic
 
 from agent.metrics import Family, labels
 from agent.model.devices import Gpu
-from agent.model.holders import Holders
+from agent.model.holders import Hold
 from agent.model.roles import device_of
 from agent.plugins.metrics.dcgm import pod_labels
-from agent.plugins.metrics.sample import Sample
+from agent.plugins.metrics.sample import Sample, Unowned
 
 _FAMILIES = {
     "pod_devices": "IDs of a device that a container holds.",
@@ -21,37 +21,37 @@ _FAMILIES = {
 }
 
 
-def pod_families(sampled: Sequence[tuple[Gpu, Sample]], holders: Holders) -> Iterator[Family]:
+def pod_families(sampled: Sequence[tuple[Gpu, Sample]], holds: Sequence[Hold]) -> Iterator[Family]:
     series: dict[str, dict[str, float]] = {name: {} for name in _FAMILIES}
     for gpu, sample in sampled:
-        for name, key, value in _samples(gpu, sample, holders):
+        for name, key, value in _samples(gpu, sample, holds):
             series[name][key] = series[name].get(key, 0) + value
     for name, help_ in _FAMILIES.items():
         yield Family(f"gpu_agent_{name}", "gauge", help_, series[name].items())
 
 
-def _samples(gpu: Gpu, sample: Sample, holders: Holders) -> Iterator[tuple[str, str, float]]:
+def _samples(gpu: Gpu, sample: Sample, holds: Sequence[Hold]) -> Iterator[tuple[str, str, float]]:
     where = {gpu.uuid: labels(gpu=gpu.index, UUID=gpu.uuid)}
     where |= {part.uuid: f"{where[gpu.uuid]},{labels(mig_uuid=part.uuid)}" for part in gpu.mig_devices}
-    processes, held = sample.processes, set[str]()
-    for hold in holders.holds:
-        counts = Counter(device for device in map(device_of, hold.ids) if device in where)
-        held |= counts.keys()
-        for device, count in counts.items() if hold.pod and hold.pod.name else ():
+    processes = sample.processes or ()
+    for hold in holds:
+        for device, count in Counter(device_of(id_) for id_ in hold.ids if device_of(id_) in where).items():
             key = f"{where[device]},{labels(resource=hold.resource, **pod_labels(hold))}"
             yield "pod_devices", key, count
-            if processes is not None:
-                own = [process for process in processes if process.hold == hold and process.device == device]
-                if all(process.memory_bytes is not None for process in own):
-                    yield "pod_memory_used_bytes", key, sum(process.memory_bytes or 0 for process in own)
-                if not gpu.mig_enabled and all(process.utilization is not None for process in own):
-                    yield "pod_utilization_ratio", key, sum(process.utilization or 0 for process in own)
+            here = [process for process in processes if process.device == device]
+            if sample.processes is None or any(process.owner is Unowned.UNKNOWN for process in here):
+                continue
+            own = [process for process in here if process.owner == hold]
+            if all(process.memory_bytes is not None for process in own):
+                yield "pod_memory_used_bytes", key, sum(process.memory_bytes or 0 for process in own)
+            if not gpu.mig_enabled and all(process.utilization is not None for process in own):
+                yield "pod_utilization_ratio", key, sum(process.utilization or 0 for process in own)
 
-    now = monotonic()
-    for device in sorted(held):
-        yield "device_idle_seconds", where[device], round(now - sample.idle_since.get(device, now), 3)
-    for process in processes or ():
-        if process.hold is None and process.device in where:
+    for device, (since, _) in sample.idle.items():
+        if device in where:
+            yield "device_idle_seconds", where[device], round(monotonic() - since, 3) if since else 0
+    for process in processes:
+        if process.owner is Unowned.STRAY and process.device in where:
             key = f"{where[process.device]},{labels(process=process.name)}"
             yield "unallocated_processes", key, 1
             if process.memory_bytes is not None:

@@ -2,17 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from agent.model.holders import Hold
+from agent.model.node import Subject
+
+
+class Unowned(Enum):
+    STRAY = "It runs outside any allocation."
+    UNKNOWN = "Neither /proc nor the runtime says whose it is, so it may be any holder's."
+
+
+Owner = Hold | Unowned
+
+
+class Idleness(NamedTuple):
+    since: float | None
+    """None while the device works."""
+    pods: frozenset[Subject | None]
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessUse:
     device: str
     name: str
-    hold: Hold | None
-    """The allocation that it runs under, if it has one."""
+    owner: Owner
     memory_bytes: int | None
     utilization: float | None
 
@@ -28,5 +43,5 @@ class Sample:
     totals: Mapping[str, int] = field(default_factory=dict)
     """What the next sample works its rates out from."""
     peers: Mapping[int, int] = field(default_factory=dict)
-    idle_since: Mapping[str, float] = field(default_factory=dict)
-    """By device, for those that are allocated and do nothing."""
+    idle: Mapping[str, Idleness] = field(default_factory=dict)
+    """By allocated device."""

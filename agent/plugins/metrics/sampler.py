@@ -17,7 +17,8 @@ from agent.plugin import Context, Snapshot
 from agent.plugins.metrics.counters import chosen_fields
 from agent.plugins.metrics.dcgm import dcgm_families
 from agent.plugins.metrics.fields import P2P, RATES, Field
-from agent.plugins.metrics.owners import Owners
+from agent.plugins.metrics.idle import idleness
+from agent.plugins.metrics.owners import Owners, named_holds
 from agent.plugins.metrics.pods import pod_families
 from agent.plugins.metrics.sample import ProcessUse, Sample
 from agent.plugins.metrics.settings import MetricsSettings
@@ -27,8 +28,8 @@ from agent.settings.core import Settings
 # `gpu-agent status` shows these, whichever fields are exported.
 _ALWAYS = ("utilization", "memory", "temperature", "power")
 _SOON_SECONDS = 0.9
+_REST_SECONDS = 0.05
 _GRACE_SECONDS = 5
-_MAX_COMPLAINTS = 10
 
 
 async def keep_sampling(context: Context[MetricsSettings]) -> None:
@@ -56,26 +57,28 @@ class _Sampler:
             for gpu in (state.inventory.current.gpus if state.inventory.current.driver else ())
             if (sample := self._samples.get(gpu.uuid)) and sample.taken > oldest
         ]
-        yield from dcgm_families(self._fields, sampled, state, settings, self._windows)
-        yield from pod_families(sampled, state.holders.current)
+        holds = list(named_holds(state.holders.current, (sample for _, sample in sampled)))
+        yield from dcgm_families(self._fields, sampled, holds, state, settings, self._windows)
+        yield from pod_families(sampled, holds)
 
     async def run(self) -> None:
         context = self._context
         with context.bus.subscribe(Snapshot, Settings, Holders, Watched) as changes:
+            due = 0.0
             while True:
-                await changes.wait(context.settings.interval_ms / 1000)
-                known = set(self._samples)
+                await changes.wait(max(0, due - monotonic()))
+                began, interval, known = monotonic(), context.settings.interval_ms / 1000, set(self._samples)
                 await self._round()
+                due = began + interval
                 if self._samples.keys() - known:  # rates and GPM need a second sample
                     changes.wake()
-                await anyio.sleep(
-                    min(_SOON_SECONDS, context.settings.interval_ms / 2000) if self._samples else 0
-                )
+                if self._samples:  # the worker has others to answer too
+                    await anyio.sleep(max(began + min(_SOON_SECONDS, interval) - monotonic(), _REST_SECONDS))
 
     async def _round(self) -> None:
         context = self._context
         self._fields, complaints = chosen_fields(context.settings)
-        context.report(map(problems.COUNTERS_IGNORED.found, complaints[-_MAX_COMPLAINTS:]))
+        context.report(map(problems.COUNTERS_IGNORED.found, complaints))
         sources = sorted({*_ALWAYS, *(field.source for field in self._fields.values() if field.source)})
         gpus = context.inventory.gpus if context.inventory.driver else ()
         self._owners.new_round()
@@ -103,8 +106,7 @@ class _Sampler:
             if before and total >= before.totals.get(source, total + 1):
                 values[source] = (total - before.totals[source]) / (now - before.taken)
         sample = Sample(now, values, dict(answer["instances"]), await self._processes(gpu, answer), totals)
-        was_idle = before.idle_since if before else {}
-        return replace(sample, idle_since={uuid: was_idle.get(uuid, now) for uuid in self._idle(gpu, sample)})
+        return replace(sample, idle=dict(idleness(gpu, sample, before, self._context.state.holders.current)))
 
     async def _processes(self, gpu: Gpu, answer: dict[str, Any]) -> tuple[ProcessUse, ...] | None:
         if answer["processes"] is None:
@@ -115,25 +117,11 @@ class _Sampler:
         for process in answer["processes"]:
             pid, device = process["pid"], devices.get(tuple(process["instance"]), gpu.uuid)
             name, cgroup = (self._context.host.text(f"/proc/{pid}/{file}") for file in ("comm", "cgroup"))
-            # Without a cgroup it has just ended. An MPS server is there for its clients.
-            if cgroup and not name.startswith("nvidia-cuda-mps"):
+            if not name.startswith("nvidia-cuda-mps"):  # the server is there for its clients
                 share = None if busy is None else busy.get(pid, 0) / 100
-                hold = await self._owners.hold_of(cgroup, device)
-                uses.append(ProcessUse(device, name, hold, process["memory_bytes"], share))
+                owner = await self._owners.owner_of(cgroup, device)
+                uses.append(ProcessUse(device, name or "unknown", owner, process["memory_bytes"], share))
         return tuple(uses)
-
-    def _idle(self, gpu: Gpu, sample: Sample) -> Iterator[str]:
-        held = {device for hold in self._context.state.holders.current.holds for device in hold.devices}
-        for device in gpu.mig_devices or (gpu,):
-            if device is gpu:
-                activity = sample.values.get("utilization", {}).get("gpu")
-            else:
-                activity = sample.instances.get(getattr(device, "gpu_instance", -1), {}).get("gpm:1")
-            # Before Hopper a MIG device has no measure of use, and only the lack of any process tells.
-            if activity is None and sample.processes is not None:
-                activity = sum(process.device == device.uuid for process in sample.processes)
-            if device.uuid in held and activity is not None and activity < 0.5:
-                yield device.uuid
 
     async def _sample_peers(self, gpus: list[Gpu]) -> None:
         for gpu in gpus:

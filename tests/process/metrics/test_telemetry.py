@@ -1,0 +1,170 @@
+"""GPU telemetry under dcgm-exporter's names, against what the simulator's sensors read."""
+
+import pytest
+
+from agent.plugins.metrics.fields import FIELDS
+
+TEMP, ENGINE = "DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+READINGS = {
+    "sm_clock_mhz": 1755,
+    "memory_clock_mhz": 2600,
+    "temperature": 61,
+    "memory_temperature": 72,
+    "power_watts": 431,
+    "pcie_replays": 9,
+    "utilisation": 83,
+    "memory_utilisation": 37,
+    "encoder_utilisation": 12,
+    "decoder_utilisation": 14,
+    "tensor_active": 55,
+    "dram_active": 26,
+    "pcie_tx_kib_s": 3072,
+    "pcie_rx_kib_s": 5120,
+    "nvlink_tx_kib_s": 0,
+    "nvlink_rx_kib_s": 0,
+}
+DEFAULTS = {
+    "DEV_SM_CLOCK": ("gauge", 1755),
+    "DEV_MEM_CLOCK": ("gauge", 2600),
+    "DEV_GPU_TEMP": ("gauge", 61),
+    "DEV_MEMORY_TEMP": ("gauge", 72),
+    "DEV_POWER_USAGE": ("gauge", 431),
+    "DEV_PCIE_REPLAY_COUNTER": ("counter", 9),
+    "DEV_GPU_UTIL": ("gauge", 83),
+    "DEV_MEM_COPY_UTIL": ("gauge", 37),
+    "DEV_ENC_UTIL": ("gauge", 12),
+    "DEV_DEC_UTIL": ("gauge", 14),
+    "DEV_XID_ERRORS": ("gauge", 0),
+    "DEV_FB_USED": ("gauge", 3000),
+    "DEV_NVLINK_BANDWIDTH_TOTAL": ("counter", 0),
+    "DEV_VGPU_LICENSE_STATUS": ("gauge", 0),
+    "DEV_UNCORRECTABLE_REMAPPED_ROWS": ("counter", 2),
+    "DEV_CORRECTABLE_REMAPPED_ROWS": ("counter", 3),
+    "DEV_ROW_REMAP_FAILURE": ("gauge", 0),
+    "PROF_GR_ENGINE_ACTIVE": ("gauge", 0.83),
+    "PROF_PIPE_TENSOR_ACTIVE": ("gauge", 0.55),
+    "PROF_DRAM_ACTIVE": ("gauge", 0.26),
+    "PROF_PCIE_TX_BYTES": ("gauge", 3 * 2**20),
+    "PROF_PCIE_RX_BYTES": ("gauge", 5 * 2**20),
+}
+
+
+def fields_of(scrape, **labels):
+    return {name for name in scrape.kinds if name.startswith("DCGM_") and scrape.find(name, **labels)}
+
+
+async def test_each_default_field_has_dcgm_exporters_name_type_unit_and_labels(make_node, serve):
+    node = make_node(model="h100", gpus=2)
+    gpu = node.gpus[1]
+    node.set_telemetry(1, **READINGS)
+    node.set_health(1, remapped_uncorrected=2, remapped_corrected=3)
+    node.add_process(1, memory_mib=3000)
+    total, reserved = node.state.gpu(1).memory_mib(None)
+    _, agent = await serve(node)
+    scrape = await agent.metrics(lambda s: s.find(ENGINE, gpu=1))
+
+    found = {
+        name.removeprefix("DCGM_FI_"): (scrape.kinds[name], *scrape.values(name, gpu=1))
+        for name in fields_of(scrape)
+    }
+    kind, millijoules = found.pop("DEV_TOTAL_ENERGY_CONSUMPTION")
+    assert (kind, millijoules > 431 * 100) == ("counter", True)  # two samples are 0.1 s apart at least
+    memory = {"TOTAL": total, "RESERVED": reserved, "FREE": total - reserved - 3000}
+    assert found == DEFAULTS | {f"DEV_FB_{part}": ("gauge", mib) for part, mib in memory.items()}
+    assert scrape.find(TEMP, gpu=1)[0].labels == {
+        "gpu": "1",
+        "UUID": gpu.uuid,
+        "pci_bus_id": f"0000{gpu.bus_id.upper()}",
+        "device": "nvidia1",
+        "modelName": "NVIDIA H100 80GB HBM3",
+        "Hostname": "n1",
+        "DCGM_FI_DRIVER_VERSION": "550.90.07",
+    }
+
+    node.set_telemetry(1, nvlink_tx_kib_s=3_000_000, nvlink_rx_kib_s=1_000_000)
+    rate = [pytest.approx(4000, rel=0.1)]
+    await agent.metrics(lambda s: s.values("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", gpu=1) == rate)
+
+
+async def test_what_a_gpu_cannot_measure_is_absent(make_node, serve):
+    mig = {2: ["3g.20gb"], 3: ["3g.40gb"]}
+    node = make_node(model=["t4", "a100", "a100", "h100"], links="none", mig=mig)
+    node.fail("nvmlDeviceGetPowerUsage", "UNKNOWN", 1)
+    _, agent = await serve(node)
+    scrape = await agent.metrics(lambda s: s.find(ENGINE, gpu=3))
+
+    defaults = {name for name, field in FIELDS.items() if field.default and field.kind != "label"}
+
+    def named(*words):
+        return {name for name in defaults if any(word in name for word in words)}
+
+    assert [defaults - fields_of(scrape, gpu=index) for index in range(4)] == [
+        named("PROF", "NVLINK", "MEMORY_TEMP", "REMAP"),
+        named("PROF", "NVLINK", "POWER_USAGE"),
+        named("PROF", "NVLINK", "UTIL"),
+        named("NVLINK", "UTIL"),
+    ]
+
+
+async def test_each_gpu_instance_has_one_series_with_its_own_memory_and_activity(make_node, serve):
+    node = make_node(model="h100", gpus=1, mig={0: ["1c.3g.40gb", "2c.3g.40gb", "1g.10gb"]})
+    large, _, small = node.gpus[0].mig
+    node.add_process(0, mig=0, memory_mib=2000, utilisation=60)
+    _, agent = await serve(node)
+    scrape = await agent.metrics(lambda s: len(s.find(ENGINE)) == 2)
+
+    def by_instance(name):
+        return {(s.labels["GPU_I_PROFILE"], int(s.labels["GPU_I_ID"])): s.value for s in scrape.find(name)}
+
+    first, second = ("3g.40gb", large.gpu_instance), ("1g.10gb", small.gpu_instance)
+    assert by_instance("DCGM_FI_DEV_FB_USED") == {first: 2000, second: 0}
+    assert by_instance(ENGINE) == {first: 0.6, second: 0}
+    assert {series.labels["UUID"] for series in scrape.find(TEMP)} == {node.gpus[0].uuid}
+
+
+async def test_optional_fields_and_xids_are_there_on_request(make_node, serve):
+    node = make_node(model="h100", gpus=2)
+    node.set_telemetry(0, sm_active=70, sm_occupancy=31, fp64_active=4, fp32_active=22, fp16_active=11)
+    node.set_health(
+        0, ecc_corrected=5, ecc_corrected_aggregate=8, nvlink_crc_flit_errors=6, throttle="power_cap"
+    )
+    _, agent = await serve(node, GPU_AGENT_METRICS__EXTRA_FIELDS="all")
+    await agent.metrics(lambda s: s.find(ENGINE, gpu=0))
+    node.xid(0, 13, via="event")
+    scrape = await agent.metrics(
+        lambda s: s.find("gpu_agent_xid_errors_total") and s.find("DCGM_EXP_P2P_STATUS", gpu=0)
+    )
+
+    expected = {
+        "DCGM_FI_PROF_SM_ACTIVE": 0.7,
+        "DCGM_FI_PROF_SM_OCCUPANCY": 0.31,
+        "DCGM_FI_PROF_PIPE_FP64_ACTIVE": 0.04,
+        "DCGM_FI_PROF_PIPE_FP32_ACTIVE": 0.22,
+        "DCGM_FI_PROF_PIPE_FP16_ACTIVE": 0.11,
+        "DCGM_FI_DEV_ECC_SBE_VOL_TOTAL": 5,
+        "DCGM_FI_DEV_ECC_SBE_AGG_TOTAL": 8,
+        "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL": 0,
+        "DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL": 6,
+        "DCGM_FI_DEV_POWER_MGMT_LIMIT": 700,
+        "DCGM_FI_DEV_THERMAL_VIOLATION": 0,
+        "DCGM_FI_DEV_XID_ERRORS": 13,
+        "DCGM_EXP_XID_ERRORS_COUNT": 1,
+        "DCGM_EXP_P2P_STATUS": 0,
+    }
+    assert {name: scrape.values(name, gpu=0)[0] for name in expected} == expected
+    assert scrape.values("gpu_agent_xid_errors_total", UUID=node.gpus[0].uuid, xid=13) == [1]
+    assert scrape.values("DCGM_FI_DEV_XID_ERRORS", gpu=1, err_code=0) == [0]
+    assert scrape.values("DCGM_FI_DEV_POWER_VIOLATION", gpu=0)[0] > 0
+    assert scrape.find(
+        "DCGM_EXP_CLOCK_EVENTS_COUNT", gpu=0, clock_event="power_cap", window_size_in_ms=300000
+    )
+
+
+async def test_hostile_names_arrive_as_they_are(make_node, serve):
+    name, process = 'A"},x="\\n\\\nup 1\r\t\u2028é', 'a"\\\n} 1'
+    node = make_node(gpus=1, name=name)
+    node.add_process(0, name=process)
+    _, agent = await serve(node)
+    scrape = await agent.metrics(lambda s: s.find(TEMP))
+    assert scrape.find(TEMP, modelName=name)
+    assert scrape.values("gpu_agent_unallocated_processes", process=process) == [1]
