@@ -1,10 +1,12 @@
 import argparse
 import json
+from functools import partial
 from http.client import HTTPException
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
 from agent.cli.terminal import Terminal, driver_facts, print_json, text
+from agent.cli.watch import watch
 from agent.errors import AgentError, UsageError
 from agent.registry import plugin_options
 from agent.services.config.reload import Configuration
@@ -16,16 +18,23 @@ _SECONDS = 5
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     parser.add_argument(
+        "--watch", action="store_true", help="show use, health and pods as they change, until Ctrl-C"
+    )
+    parser.add_argument(
         "--url", help="the agent's HTTP address (default: this machine, on its configured port)"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = fetch_status(arguments.url or _local_url())
-    if arguments.json:
-        print_json(report)
+    url = arguments.url or _local_url()
+    if not url.startswith(("http://", "https://")):
+        raise UsageError(f"--url {url}: should start with http://.")
+    if arguments.watch:
+        watch(partial(fetch_status, url, "?watch"), as_json=arguments.json)
+    elif arguments.json:
+        print_json(fetch_status(url))
     else:
-        show_status(Terminal(), report)
+        show_status(Terminal(), fetch_status(url))
     return 0
 
 
@@ -35,12 +44,12 @@ def _local_url() -> str:
     return f"http://{f'[{address}]' if ':' in address else address}:{http.port}"
 
 
-def fetch_status(url: str) -> dict[str, Any]:
-    if not url.startswith(("http://", "https://")):
-        raise UsageError(f"--url {url}: should start with http://.")
+def fetch_status(url: str, query: str = "") -> dict[str, Any]:
     try:
         # A proxy from the environment could not reach the agent.
-        with build_opener(ProxyHandler({})).open(f"{url.rstrip('/')}/status", timeout=_SECONDS) as response:
+        with build_opener(ProxyHandler({})).open(
+            f"{url.rstrip('/')}/status{query}", timeout=_SECONDS
+        ) as response:
             report = json.load(response)
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
