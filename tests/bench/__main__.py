@@ -21,6 +21,7 @@ MEASURES = (
     "admission",
     "replicas",
     "reload",
+    "scrape",
     "node",
     "health",
 )
