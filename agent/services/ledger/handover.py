@@ -41,6 +41,8 @@ class Handover:
         self._roles: dict[str, Role] = {}
         self._withheld_since: dict[str, float] = {}
         self._on_offer: set[str] = set()
+        for cell in (state.inventory, state.roles, state.settings):
+            cell.feeds(self._withhold_split_gpus)
 
     async def run(self) -> None:
         self._roles = dict(self._store.load() or {})
@@ -107,6 +109,20 @@ class Handover:
         self._roles = away | roles
         self._store.save(self._roles)
         state.roles.set(Roles(roles, tuple(findings)))
+
+    def _withhold_split_gpus(self) -> None:
+        """At once: until the next step, a GPU that has just been split still has its role as a whole."""
+        state, roles = self._state, self._state.roles.current
+        whole = roles.by_uuid.keys() - {finding.device for finding in roles.findings}
+        split = [gpu for gpu in state.inventory.current.gpus if gpu.mig_enabled and gpu.uuid in whole]
+        state.findings.report(
+            "handover/split",
+            [
+                problems.HANDOVER.found(f"GPU {gpu.index} has MIG on now.", device=gpu.uuid)
+                for gpu in split
+                if state.settings.current.mig_strategy != "none"
+            ],
+        )
 
     def _is_shown(self, uuid: str, role: Role, now: float) -> bool:
         return is_shown(self._state, role.resource, now - self._withheld_since.get(uuid, now))
