@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 30
 _VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _PATH = re.compile(
     r"/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/(?P<namespace>[^/]+))?"
-    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?P<part>/status)?"
+    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?P<part>/status|/eviction)?"
 )
 
 
@@ -49,6 +49,10 @@ class StandInApiServer:
         """By resource, then by namespace and name. A resource that is not here is not served."""
         self.forbidden: set[tuple[str, str]] = set()
         """Pairs of verb and resource that RBAC refuses."""
+        self.protected: set[str] = set()
+        """The names of pods that a disruption budget keeps from being evicted."""
+        self.evicted: list[str] = []
+        """The names of pods whose eviction was granted. Ending them is up to the caller."""
         self._kubeconfig = directory / "kubeconfig"
         self._watches: list[asyncio.Queue[Json | None]] = []
         self._changed = asyncio.Event()
@@ -244,6 +248,11 @@ class StandInApiServer:
             if request.verb == "patch":
                 self._store(patched_node(self.node, request.resource, content, request.body))
             return self.node
+        if request.resource == "pods/eviction":
+            if request.name in self.protected:
+                raise RefusalError(429, "Cannot evict pod as it would violate the pod's disruption budget.")
+            self.evicted.append(request.name)
+            return {"kind": "Status", "status": "Success"}
         if request.resource in self.objects:
             return _answer_plainly(self.objects[request.resource], request)
         raise RefusalError(404, "the server could not find the requested resource")

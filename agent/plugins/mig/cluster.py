@@ -10,11 +10,12 @@ from agent.kube.errors import ApiError
 from agent.metrics import Family, labels
 from agent.model import problems
 from agent.model.coordination import DEPLOY
+from agent.model.devices import Gpu
 from agent.model.holders import Hold
 from agent.model.node import PREFIX, Event, NodeView, Subject, Wish
 from agent.model.text import printable
 from agent.plugin import Context
-from agent.services.mig.procedure import Audience, Outcome, Stage
+from agent.services.mig.audience import Audience, Outcome, Stage
 from agent.settings.mig import MigSettings
 from agent.state.plugins import Phase
 
@@ -34,15 +35,16 @@ _CLIENTS = {
 _BLIND_SECONDS = 30
 _EVICT_AGAIN_SECONDS = 5
 _ECHO_SECONDS = 10
+_BUCKETS = (1, 5, 30, 120, 600, 3600)
 
 
 class Cluster(Audience):
-    def __init__(self, context: Context[MigSettings]) -> None:
+    def __init__(self, context: Context[MigSettings], let_pass: Callable[[tuple[Gpu, ...]], None]) -> None:
         self.wants: Callable[[], bool] = lambda: True
         self.echo: Callable[[str], None] = lambda _: None
         """Also gets each line, for somebody at a terminal."""
-        self.config: str | None = None
-        """The label's value. Without one, the Node gets no state."""
+        self._config: str | None = None
+        self._let_pass = let_pass
         self._context = context
         self._said: tuple[Stage, str] | None = None
         self._seconds: float | None = None
@@ -52,18 +54,30 @@ class Cluster(Audience):
     def still_wants(self) -> bool:
         return self.wants()
 
-    def tell(self, stage: Stage, reason: str) -> None:
+    def judged(self, gpus: tuple[Gpu, ...]) -> None:
+        self._let_pass(gpus)
+
+    def follow(self, label: str | None) -> None:
+        """Without a label the Node gets no state."""
+        earlier, self._config = self._config, label
+        if label is None and (earlier or self._said is None) and self._context.state.node.current:
+            self.conclude(None)
+
+    def keep_clients_paused(self, paused: bool) -> None:
+        self._pausing_since = (self._pausing_since or monotonic()) if paused else None
+
+    def tell(self, stage: Stage, reason: str, seconds: float | None = None) -> None:
         context = self._context
-        context.vetted(gpu.uuid for gpu in context.inventory.gpus if context.inventory.driver)
-        if (stage, reason) != self._said:
+        if (stage, reason) != self._said or seconds is not None:
             self._said = (stage, reason)
             failed = stage is Stage.FAILED
-            context.report(
-                [problems.MIG_FAILED.found(reason)] if failed and self.config else [], topic="outcome"
-            )
-            if not (failed and self.config):  # the finding says that
+            findings = [problems.MIG_FAILED.found(reason)] if failed and self._config else []
+            context.report(findings, topic="outcome")
+            if not findings:  # a finding is logged, and gets its Event
                 context.log.info(reason, state=stage)
-                context.announce(Event(f"Mig{stage.capitalize()}", reason, warning=failed))
+            if not findings or seconds is not None:
+                took = "" if seconds is None else f" It took {seconds:.1f} s."
+                context.announce(Event(f"Mig{stage.capitalize()}", reason + took, warning=failed))
             if stage is Stage.PENDING:
                 self.echo(reason)
         self._wish()
@@ -72,41 +86,43 @@ class Cluster(Audience):
         self._context.log.info("A step of a MIG change", step=step)
         self.echo(step)
 
+    def count(self, outcome: Outcome) -> None:
+        if outcome.seconds is not None:
+            self._seconds, metrics = outcome.seconds, self._context.metrics
+            metrics.counter("gpu_agent_mig_changes_total", "MIG changes.").add(result=outcome.stage)
+            metrics.histogram(
+                "gpu_agent_mig_change_duration_seconds", "From plan to end, with waiting.", _BUCKETS
+            ).observe(outcome.seconds)
+
     def conclude(self, outcome: Outcome | None) -> None:
         """None: nothing is asked for, or no longer."""
         if outcome is None or outcome.stage is not Stage.REBOOTING:
             self._pausing_since, self._evictions = None, {}
-        if outcome is None:
+        if outcome:
+            self.count(outcome)
+            self.tell(outcome.stage, outcome.reason, outcome.seconds)
+        else:
             self._said = None
             self._context.report(topic="outcome")
             self._wish()
-            return
-        if outcome.seconds is not None:
-            self._seconds = outcome.seconds
-            self._context.metrics.counter("gpu_agent_mig_changes_total", "MIG changes.").add(
-                result=outcome.stage
-            )
-            self._context.metrics.histogram(
-                "gpu_agent_mig_change_duration_seconds",
-                "From plan to end, with waiting.",
-                (1, 5, 30, 120, 600, 3600),
-            ).observe(outcome.seconds)
-            self._context.announce(
-                Event("MigChangeEnded", f"{outcome.reason} It took {outcome.seconds:.1f} s.")
-            )
-        self.tell(outcome.stage, outcome.reason)
+
+    def stand_down(self) -> None:
+        """The plugin is paused, or has failed. Other clients must not wait for it."""
+        if self._said and self._said[0] is Stage.PENDING:
+            self._said, self._pausing_since = (Stage.PENDING, "The agent's MIG plugin has stopped."), None
+            self._wish()
 
     def families(self) -> Iterator[Family]:
         if self._said:
             stage, reason = self._said
-            samples = [(labels(state=each, config=self.config), each is stage) for each in Stage]
+            samples = [(labels(state=each, config=self._config), each is stage) for each in Stage]
             yield Family("gpu_agent_mig_state", "gauge", "1 for the state of the MIG config.", samples)
             yield Family(
                 "gpu_agent_mig_info", "gauge", "The reason for it.", [(labels(reason=reason[:200]), 1)]
             )
 
     async def make_way(self, holds: list[Hold]) -> str:
-        self._pausing_since = None  # monitoring is not kept off while pods take their time
+        self.keep_clients_paused(False)  # monitoring is not kept off while pods take their time
         self._wish()
         if not self._context.settings.evict:
             return ""
@@ -141,7 +157,7 @@ class Cluster(Audience):
         with anyio.move_on_after(_ECHO_SECONDS), self._context.bus.subscribe(NodeView) as changes:
             async for _ in changes:
                 node = self._context.state.node.current
-                if node is None or self.config is None or node.labels.get(STATE_LABEL) == Stage.REBOOTING:
+                if node is None or self._config is None or node.labels.get(STATE_LABEL) == Stage.REBOOTING:
                     return
 
     async def _evict(self, pod: Subject) -> str:
@@ -165,7 +181,7 @@ class Cluster(Audience):
     def _wish(self) -> None:
         swap = ("true", _PAUSED) if self._pausing_since else (_PAUSED, "true")
         wish = Wish(swapped_labels=dict.fromkeys(self._client_labels(), swap))
-        if self._said and self.config:
+        if self._said and self._config:
             node = self._context.state.node.current
             seconds = (
                 f"{self._seconds:.1f}"

@@ -1,17 +1,24 @@
 """Decides what to pursue: an unfinished change, an order from the terminal, or the label."""
 
 from collections import deque
-from math import inf
+from collections.abc import Callable
 from time import monotonic
+
+import anyio
 
 from agent.errors import UsageError
 from agent.model.backoff import Backoff
+from agent.model.devices import Gpu
+from agent.model.inventory import DriverState
 from agent.model.node import NodeView
 from agent.plugin import Context, Snapshot
+from agent.plugins.mig.attempts import Attempts
 from agent.plugins.mig.cluster import Cluster
+from agent.plugins.mig.gate import Gate
+from agent.services.mig.audience import Outcome, Stage
 from agent.services.mig.control import Caller, listen
-from agent.services.mig.journal import Order
-from agent.services.mig.procedure import Outcome, Procedure, Stage
+from agent.services.mig.journal import Change, Order
+from agent.services.mig.procedure import Procedure
 from agent.settings.core import Settings
 from agent.settings.document import ConfigText
 from agent.settings.mig import MigSettings
@@ -30,31 +37,36 @@ async def manage_mig(context: Context[MigSettings]) -> None:
 class _Manager:
     def __init__(self, context: Context[MigSettings]) -> None:
         self._context = context
-        self._procedure = Procedure(context.state, context.host, context.driver, context.ledger)
-        self._cluster = Cluster(context)
+        self._procedure = procedure = Procedure(context.state, context.host, context.driver, context.ledger)
+        self._gate = Gate(context, lambda: bool(self._label() or procedure.journal.change or self._lapsed()))
+        self._cluster = Cluster(context, self._gate.let_pass)
         self._callers: deque[Caller] = deque()
         self._changes = Subscription()
-        # What the last outcome was reached for. It stands until that changes, or a retry is due.
-        self._settled: object = None
-        self._retry, self._retry_at = Backoff(60, 3600), inf
-        self._undo_retry = Backoff(1, 60)
-        self._started = monotonic()
+        self._attempts = Attempts()
+        self._undo_backoff = Backoff(1, 600)
+        change = procedure.journal.change
+        going_down = change is not None and change.rebooting_from == procedure.boot_id
+        self._finish_at = monotonic() + (_REBOOT_SECONDS if going_down else 0)
+        self._cluster.keep_clients_paused(change is not None)
 
     async def run(self) -> None:
         context = self._context
-        with (
-            context.bus.subscribe(Snapshot, NodeView, Settings) as self._changes,
-            context.metrics.collecting(self._cluster.families),
-        ):
-            try:
-                async with listen(context.host, self._on_call):
+        try:
+            with (
+                context.bus.subscribe(Snapshot, NodeView, Settings) as self._changes,
+                context.metrics.collecting(self._cluster.families),
+            ):
+                async with anyio.create_task_group() as tasks, listen(context.host, self._on_call):
+                    tasks.start_soon(self._gate.run)
                     while True:
                         journal = self._procedure.journal
                         await self._changes.wait(_POLL_SECONDS if journal.label or journal.change else None)
                         await self._turn()
-            finally:
-                for caller in self._callers:
-                    caller.answer(Outcome(Stage.FAILED, "The agent's MIG plugin has stopped."))
+        finally:
+            self._procedure.withhold_unfinished(whole=True)
+            self._cluster.stand_down()
+            for caller in self._callers:
+                caller.answer(Outcome(Stage.FAILED, "The agent's MIG plugin has stopped."))
 
     def _on_call(self, caller: Caller) -> None:
         if label := self._label():
@@ -68,90 +80,121 @@ class _Manager:
 
     async def _turn(self) -> None:
         context, procedure = self._context, self._procedure
-        label = self._cluster.config = self._label()
+        label, earlier = self._label(), procedure.journal.label
         procedure.remember(label=label, by_hand=None if label else procedure.journal.by_hand)
+        self._cluster.follow(label)
+        if label != earlier:
+            self._attempts = Attempts()
+        change = procedure.journal.change
         if context.inventory.driver is None:
-            # A driver that loads has no instances, and its GPUs must not be offered whole in between.
-            context.vetted(())
-            self._settled = None
-            return
-        if procedure.journal.change:
-            await self._finish()
+            if label and context.inventory.state is not DriverState.STARTING:
+                self._attempts.interrupt()
+                self._cluster.conclude(Outcome(Stage.PENDING, f"{label} is waiting for the driver."))
+        elif change and monotonic() >= self._finish_at:
+            await self._finish(change)
+        elif change and not change.undoing:
+            self._rest()
+            self._cluster.tell(Stage.REBOOTING, f"The node is rebooting for {change.name}.")
         elif self._callers:
             await self._serve(self._callers.popleft())
-            self._changes.wake()
-        elif label:
+        elif label and not (change and change.name == label):  # another order overtakes a stuck rollback
             await self._follow_label(label)
-        elif (order := procedure.journal.by_hand) and procedure.journal.by_hand_boot != procedure.boot_id:
-            await self._apply_by_hand(order)
-        elif self._settled != "idle" and context.state.node.current:
-            self._settled = "idle"
-            self._cluster.conclude(None)
-        context.vetted(gpu.uuid for gpu in context.inventory.gpus if context.inventory.driver)
+        elif not change and (order := self._lapsed()):
+            await self._apply_by_hand(order, lambda: True)
+        else:
+            self._rest()
 
-    async def _finish(self) -> None:
-        procedure, change = self._procedure, self._procedure.journal.change
-        assert change is not None
-        procedure.withhold_unfinished()
-        if change.rebooting_from == procedure.boot_id and monotonic() - self._started < _REBOOT_SECONDS:
-            self._cluster.tell(Stage.REBOOTING, f"The node is rebooting for {change.name}.")
-        elif self._settled != "undoing" or monotonic() > self._retry_at:
-            if self._settled != "undoing":
-                self._cluster.tell(Stage.PENDING, f"Finishing the interrupted change to {change.name}.")
-            outcome = await procedure.finish(self._context.settings, self._cluster)
-            label = self._label()
-            self._settle(self._key(self._order(label)) if label == change.name else None, outcome)
+    def _rest(self) -> None:
+        self._procedure.withhold_unfinished()
+        self._gate.let_pass(self._context.inventory.gpus)
+
+    async def _finish(self, change: Change) -> None:
+        self._procedure.withhold_unfinished()
+        if not change.undoing:
+            self._cluster.tell(Stage.PENDING, f"Finishing the interrupted change to {change.name}.")
+        outcome = await self._procedure.finish(self._context.settings, self._cluster)
+        label = self._label()
+        if label and outcome.stage is Stage.SUCCESS:
+            self._cluster.count(outcome)
+            # The other GPUs may have lost their instances meanwhile, and the file may have changed.
+            self._attempts = Attempts()
+            outcome = Outcome(Stage.PENDING, f"Finished the change to {change.name}.")
+        elif label == change.name:
+            self._rest()
+            self._attempts_at(self._order(label))
+            outcome = self._note(outcome)
+        self._conclude(outcome)
 
     async def _serve(self, caller: Caller) -> None:
-        self._cluster.echo, self._cluster.wants = caller.say, lambda: caller.is_waiting and not self._label()
+        self._cluster.echo = caller.say
         outcome = None
         try:
-            outcome = await self._apply_by_hand(caller.order)
+            outcome = await self._apply_by_hand(caller.order, lambda: caller.is_waiting)
         finally:
             caller.answer(outcome or Outcome(Stage.FAILED, "The change was given up before it was complete."))
-            self._cluster.echo, self._cluster.wants = lambda _: None, lambda: not self._label()
+            self._cluster.echo = lambda _: None
 
-    async def _apply_by_hand(self, order: Order) -> Outcome | None:
+    async def _apply_by_hand(self, order: Order, is_wanted: Callable[[], bool]) -> Outcome | None:
         procedure = self._procedure
+        self._cluster.wants = lambda: is_wanted() and not self._label()
         outcome = await procedure.pursue(order, self._context.settings, self._cluster)
         if outcome:
-            kept = order if outcome.stage is not Stage.FAILED else procedure.journal.by_hand
+            kept = order if outcome.stage is Stage.SUCCESS else procedure.journal.by_hand
             procedure.remember(by_hand=kept, by_hand_boot=procedure.boot_id)
-        self._settle("idle", outcome)
+        self._conclude(outcome)
         return outcome
 
     async def _follow_label(self, label: str) -> None:
-        order = self._order(label)
-        if self._key(order) == self._settled and monotonic() < self._retry_at:
+        order, settings = self._order(label), self._context.settings
+        if not self._attempts_at(order).is_due(self._shape(self._context.inventory.gpus)):
+            self._rest()
             return
         if isinstance(order, str):
+            self._rest()
             outcome: Outcome | None = Outcome(Stage.FAILED, f"{order} Nothing was changed.")
         else:
-            self._cluster.wants = lambda: self._label() == label and self._order(label) == order
-            outcome = await self._procedure.pursue(order, self._context.settings, self._cluster)
-            self._cluster.wants = lambda: not self._label()
-        self._settle(self._key(order), outcome)
-
-    def _settle(self, key: object, outcome: Outcome | None) -> None:
-        self._settled, self._retry_at = key if outcome else None, inf
-        change = self._procedure.journal.change
-        if change and change.undoing:
-            self._settled, self._retry_at = "undoing", monotonic() + self._undo_retry.next()
-        elif outcome and outcome.may_pass:
-            self._retry_at = monotonic() + self._retry.next()
-        else:
-            self._retry.reset()
-            self._undo_retry.reset()
-        if outcome and outcome.stage is Stage.REBOOTING:
-            self._started = monotonic()
+            self._cluster.wants = lambda: (
+                self._label() == label and self._order(label) == order and self._context.settings == settings
+            )
+            outcome = await self._procedure.pursue(order, settings, self._cluster)
         if outcome:
-            self._cluster.conclude(outcome)
+            self._conclude(self._note(outcome))
+        else:  # the next order takes over what this one has withheld and paused
+            self._attempts.interrupt()
+            self._changes.wake()
+
+    def _attempts_at(self, order: Order | str) -> Attempts:
+        driver = self._context.inventory.driver
+        if self._attempts.order != (key := (order, self._context.settings, driver and driver.version)):
+            self._attempts = Attempts(key)
+        return self._attempts
+
+    def _note(self, outcome: Outcome) -> Outcome:
+        """An attempt counts once it is over."""
+        change = self._procedure.journal.change
+        if change and change.name == self._procedure.journal.label:
+            return outcome
+        return self._attempts.note(outcome, self._shape(self._gate.passed))
+
+    def _conclude(self, outcome: Outcome | None) -> None:
+        change = self._procedure.journal.change
+        if change is None:
+            self._undo_backoff.reset()
+        else:
+            self._finish_at = monotonic() + (self._undo_backoff.next() if change.undoing else _REBOOT_SECONDS)
+        self._cluster.conclude(outcome)
         self._changes.wake()
 
-    def _key(self, order: Order | str) -> object:
-        snapshot = self._context.inventory
-        layouts = [(gpu.uuid, gpu.mig_enabled, gpu.mig_devices) for gpu in snapshot.gpus]
-        return order, self._context.settings, layouts, {finding.device for finding in snapshot.findings}
+    def _shape(self, gpus: tuple[Gpu, ...]) -> object:
+        layouts = [(gpu.uuid, gpu.mig_enabled, gpu.mig_devices) for gpu in gpus]
+        return layouts, {finding.device for finding in self._context.inventory.findings}
+
+    def _lapsed(self) -> Order | None:
+        """An order from the terminal, if the node has been rebooted since."""
+        journal = self._procedure.journal
+        return (
+            journal.by_hand if journal.by_hand and journal.by_hand_boot != self._procedure.boot_id else None
+        )
 
     def _order(self, label: str) -> Order | str:
         """Or why there is none."""
@@ -162,5 +205,6 @@ class _Manager:
             return str(error)
 
     def _label(self) -> str | None:
-        node = self._context.state.node.current
-        return (node.labels.get(CONFIG_LABEL) or None) if node else self._procedure.journal.label
+        if node := self._context.state.node.current:
+            return node.labels.get(CONFIG_LABEL) or None
+        return self._procedure.journal.label if self._context.api.configured else None

@@ -1,4 +1,4 @@
-"""Brings GPUs to given layouts, from whatever they are in. It neither waits for holders nor undoes."""
+"""Brings GPUs to given layouts, from whatever they are in. It does not wait for holders."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,6 +7,7 @@ from agent.host.blocking import off_loop
 from agent.host.programs import run_from_driver
 from agent.host.tree import Host
 from agent.model.devices import Gpu
+from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
 from agent.model.mig.layout import Layout
 from agent.model.mig.steps import Step, steps_between
@@ -14,6 +15,7 @@ from agent.nvml.access import Nvml
 from agent.nvml.mig import read_mig, take_step
 from agent.nvml.process import RESET_REQUIRED, NvmlError
 from agent.services.driver.exclusive import Exclusive
+from agent.services.mig.journal import GpuChange
 
 _RESET_SECONDS = 120
 # A change of mode, then the instances, then a look that finds nothing left; and one to spare.
@@ -29,33 +31,46 @@ class NeedsRebootError(StepError):
 
 
 class Executor:
-    def __init__(self, host: Host, nvml: Nvml, driver: Exclusive, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, host: Host, nvml: Nvml, driver: Exclusive, holders: Holders, progress: Callable[[str], None]
+    ) -> None:
         self._host = host
         self._nvml = nvml
         self._driver = driver
+        self._held = {device: hold for hold in holders.holds for device in hold.devices}
         self._progress = progress
 
-    async def reach(self, targets: Mapping[str, Layout], *, persist: bool = False) -> None:
-        """With `persist`, one GPU's failure does not stop the others. One reboot serves all that need it."""
-        failures: list[StepError] = []
-        for uuid, target in targets.items():
+    async def apply(self, changes: Mapping[str, GpuChange]) -> None:
+        """Stops at the first failure, but one reboot serves all the GPUs that need it."""
+        needs_reboot = None
+        for uuid, change in changes.items():
             try:
-                await self._reach(uuid, target)
-            except StepError as error:
-                if not (persist or isinstance(error, NeedsRebootError)):
-                    raise
-                failures.append(error)
-        if failures:
-            raise failures[0]
+                await self._reach(uuid, change.after, change.untouched)
+            except NeedsRebootError as error:
+                needs_reboot = needs_reboot or error
+        if needs_reboot:
+            raise needs_reboot
 
-    async def _reach(self, uuid: str, target: Layout) -> None:
+    async def undo(self, changes: Mapping[str, GpuChange]) -> dict[str, StepError]:
+        """Returns the failures, by GPU. One that has been taken out of the node has nothing to undo."""
+        failures = {}
+        for uuid in [gpu.uuid for gpu in self._driver.snapshot.gpus if gpu.uuid in changes]:
+            try:
+                await self._reach(uuid, changes[uuid].before, changes[uuid].untouched)
+            except StepError as error:
+                failures[uuid] = error
+        return failures
+
+    async def _reach(self, uuid: str, target: Layout, untouched: tuple[str, ...]) -> None:
         doing = "read its layout"
         try:
             for _ in range(_ROUNDS):
                 gpu = _find(self._driver.snapshot, uuid)
-                state = await read_mig(self._nvml, gpu)
+                # Among compute instances that are alike, these are the ones that stay.
+                state = await read_mig(self._nvml, gpu, {*untouched, *self._held})
                 if not (steps := steps_between(state, target)):
                     return
+                self._spare_holders(gpu, steps)
                 for step in steps:
                     doing = str(step)
                     self._progress(f"GPU {gpu.index}: {step}")
@@ -66,6 +81,12 @@ class Executor:
         except NvmlError as error:
             raise StepError(f"{_name(self._driver.snapshot, uuid)} could not {doing}: {error}") from None
         raise StepError(f"{_name(self._driver.snapshot, uuid)} does not keep what it is told to {doing}")
+
+    def _spare_holders(self, gpu: Gpu, steps: list[Step]) -> None:
+        """The driver refuses only for a process. After a crash, a pod can have come since the handover."""
+        doomed = [gpu.uuid, *(step.compute.uuid for step in steps if step.compute)]
+        if hold := next((self._held[uuid] for uuid in doomed if uuid in self._held), None):
+            raise StepError(f"GPU {gpu.index} is held by {hold}")
 
     async def _set_mode(self, gpu: Gpu, step: Step, enabled: bool) -> None:
         status = await self._nvml.ask(gpu, "set_mig_mode", enabled)

@@ -36,6 +36,8 @@ class Change:
     """Why it is being rolled back."""
     rebooting_from: str | None = None
     """The boot id in which a reboot was asked for."""
+    by_hand: Order | None = None
+    """Its order, unless that came from the label."""
 
 
 @dataclass(frozen=True, slots=True)

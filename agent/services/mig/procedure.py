@@ -1,74 +1,34 @@
 """A whole change: plan, hand over, journal, apply, and roll back on failure. All GPUs change, or none."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from enum import StrEnum
 from time import monotonic, time
-from typing import Any, NamedTuple
+from typing import Any
 
 from agent.errors import UsageError
 from agent.host.blocking import off_loop
 from agent.host.store import Store
 from agent.host.tree import Host
 from agent.log import Log
-from agent.model import problems
 from agent.model.devices import Gpu
-from agent.model.holders import Hold, Holders
+from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import NodeView
 from agent.services.driver.watcher import DriverWatcher
-from agent.services.ledger.handover import is_shown
 from agent.services.ledger.ledger import Ledger
+from agent.services.mig import handover
+from agent.services.mig.audience import Audience, Outcome, Stage
 from agent.services.mig.executor import Executor, NeedsRebootError, StepError
 from agent.services.mig.journal import Change, GpuChange, Journal, Order
 from agent.services.mig.plan import plan_node, read_node
-from agent.services.mig.systemd import active_clients, systemctl
+from agent.services.mig.systemd import active_clients, switch_units, systemctl
 from agent.settings.mig import MigSettings
 from agent.state.shared import State
+
+__all__ = ["Audience", "Outcome", "Procedure", "Stage"]
 
 _SOON_SECONDS, _RECHECK_SECONDS = 0.1, 2
 
 log = Log("mig")
-
-
-class Stage(StrEnum):
-    """The values of `nvidia.com/mig.config.state`."""
-
-    PENDING = "pending"
-    REBOOTING = "rebooting"
-    SUCCESS = "success"
-    FAILED = "failed"
-
-
-class Outcome(NamedTuple):
-    stage: Stage
-    reason: str
-    seconds: float | None = None
-    """From the plan to the end, if anything was changed."""
-    may_pass: bool = False
-    """The same order could succeed later."""
-
-
-class Audience:
-    """Who a change is done for. This one listens to nothing, and has no other clients to pause."""
-
-    def still_wants(self) -> bool:
-        return True
-
-    def tell(self, stage: Stage, reason: str) -> None:
-        """Called once what is about to change has been withheld."""
-
-    def progress(self, step: str) -> None: ...
-
-    async def make_way(self, holds: list[Hold]) -> str:
-        """A remark on these pods, which hold the change up."""
-        return ""
-
-    async def clients_in_the_way(self) -> str | None:
-        """Asked when no pod is in the way any more."""
-        return None
-
-    async def before_reboot(self) -> None: ...
 
 
 class Procedure:
@@ -78,6 +38,7 @@ class Procedure:
         self._driver = driver
         self._ledger = ledger
         self._store = Store(host, "mig.json", Journal, state.findings.report)
+        self._gpus_after: tuple[Gpu, ...] = ()
         self.journal = self._store.load() or Journal()
 
     @property
@@ -90,186 +51,184 @@ class Procedure:
         unused = self.journal == Journal() and not self._host.resolve(self._store.path)
         return unused or self._store.save(self.journal)
 
+    def withhold_unfinished(self, *, whole: bool = False) -> None:
+        """And nothing else. `whole` is for when nobody will be there to see a half-made device turn up."""
+        change = self.journal.change or Change("", 0)
+        devices = set(change.gpus) if whole else handover.to_withhold(self._state, change.gpus)
+        handover.withhold(self._state, change.name, devices)
+
     async def pursue(self, order: Order, settings: MigSettings, audience: Audience) -> Outcome | None:
-        """None if the order was withdrawn, or the driver went, before anything was touched."""
-        began, withheld, since = time(), set[str](), monotonic()
+        """None if the order was withdrawn, or the driver went, before anything was touched.
+
+        Its devices then stay withheld, since the next order may well change them too.
+        """
+        began = time()
         try:
-            with self._state.bus.subscribe(Snapshot, Holders, NodeView) as changes:
-                while audience.still_wants() and self._state.inventory.current.driver:
-                    gpus = self._state.inventory.current.gpus
-                    reading = await read_node(self._driver.nvml, gpus, self._state.holders.current)
-                    plan = plan_node(order, reading.states) if reading.states else {}
-                    if not plan:
-                        self.remember(rebooted_for=None)
-                        return _reached(order.name, reading.unreadable, None)
-                    if (now_withheld := self.withhold(order.name, plan)) - withheld:
-                        since = monotonic()
-                        audience.tell(Stage.PENDING, f"Withholding the devices that {order.name} changes.")
-                    withheld = now_withheld
-                    if (obstacle := await self._obstacle(plan, monotonic() - since, audience)) is None:
-                        units = await off_loop(active_clients, self._host, settings)
-                        change = Change(order.name, began, plan, units)
-                        return await self._begin(change, settings, audience, reading.unreadable)
-                    if obstacle:
-                        audience.tell(Stage.PENDING, obstacle)
-                    await changes.wait(_SOON_SECONDS if monotonic() - since < 1 else _RECHECK_SECONDS)
+            if (cleared := await self._clear_the_way(order, audience)) is None:
+                return None
+            plan, unreadable = cleared
+            units = await off_loop(active_clients, self._host, settings) if plan else ()
         except UsageError as error:
+            self.withhold_unfinished()
+            audience.judged(self._state.inventory.current.gpus)
             return Outcome(Stage.FAILED, f"{error} Nothing was changed.")
         except OSError as error:
-            return Outcome(Stage.FAILED, f"The host's services cannot be listed: {error}.", may_pass=True)
-        finally:
             self.withhold_unfinished()
-        return None
+            return Outcome(Stage.FAILED, f"The host's services cannot be listed: {error}.", may_pass=True)
 
-    def withhold(self, name: str, plan: Mapping[str, GpuChange]) -> set[str]:
-        devices = {
-            uuid for gpu, touched in self._touched(plan) for uuid in self._to_withhold(gpu, plan, touched)
-        }
-        message = f"The MIG config {name} changes this device."
-        self._state.findings.report(
-            "mig/withheld", [problems.MIG_CHANGING.found(message, device=d) for d in sorted(devices)]
-        )
-        return devices
-
-    def withhold_unfinished(self) -> None:
-        change = self.journal.change
-        self.withhold(change.name if change else "", change.gpus if change else {})
+        if plan:
+            change = Change(order.name, began, plan, units, by_hand=None if self.journal.label else order)
+            outcome = await self._begin(change, settings, audience)
+        else:
+            self.remember(change=None)  # what a failed rollback left is what is wanted now
+            self.withhold_unfinished()
+            outcome = _success(order.name, None)
+        if outcome.stage is Stage.SUCCESS and unreadable:
+            reason = f"{' '.join(unreadable)} Any other GPU has {order.name}."
+            return Outcome(Stage.FAILED, reason, outcome.seconds, may_pass=True)
+        if outcome.stage is Stage.SUCCESS:
+            self.remember(rebooted_for=None)
+        return outcome
 
     async def finish(self, settings: MigSettings, audience: Audience) -> Outcome:
         """Carry the journal's change to its end, forwards or else backwards."""
         change = self.journal.change
         assert change is not None
-        try:
-            async with self._driver.exclusive() as driver:
-                executor = Executor(self._host, self._driver.nvml, driver, audience.progress)
-                outcome = (
-                    None if change.undoing else await self._forwards(change, executor, settings, audience)
-                )
-                outcome = outcome or await self._backwards(executor, audience)
-            if outcome.stage is not Stage.REBOOTING and self.journal.change:
-                await self._switch_units("start", change.stopped_units[::-1])
-                if not self.journal.change.undoing or outcome.seconds is not None:
-                    self.remember(change=None)
-            return outcome
-        finally:
-            self.withhold_unfinished()
+        holders = await self._ledger.refresh(processes=False)
+        async with self._driver.exclusive() as driver:
+            executor = Executor(self._host, self._driver.nvml, driver, holders, audience.progress)
+            trouble = await off_loop(switch_units, self._host, "stop", change.stopped_units)
+            why = change.undoing or trouble or await self._forwards(change, executor, settings, audience)
+            if isinstance(why, str):
+                outcome, left = await self._backwards(change, why, executor, audience)
+            else:
+                outcome, left = why, self.journal.change if why.stage is Stage.REBOOTING else None
+        # Until the journal is closed a crash could still undo what is new in the inventory.
+        self.withhold_unfinished()
+        self._gpus_after = self._state.inventory.current.gpus
+        if outcome.stage is not Stage.REBOOTING:
+            await off_loop(switch_units, self._host, "start", change.stopped_units[::-1])
+        if outcome.stage is Stage.SUCCESS and change.by_hand and not self.journal.label:
+            self.remember(change=None, by_hand=change.by_hand)
+        self.remember(change=left)
+        self.withhold_unfinished()
+        return outcome
 
-    async def _begin(
-        self, change: Change, settings: MigSettings, audience: Audience, unreadable: list[str]
-    ) -> Outcome:
+    async def _clear_the_way(
+        self, order: Order, audience: Audience
+    ) -> tuple[dict[str, GpuChange], list[str]] | None:
+        """A plan that nobody is in the way of, and why GPUs are left out of it. Raises UsageError."""
+        state, withheld, since = self._state, set[str](), monotonic()
+        planned_on, holders_are_fresh = None, False
+        with state.bus.subscribe(Snapshot, Holders, NodeView) as changes:
+            while audience.still_wants() and state.inventory.current.driver:
+                gpus = state.inventory.current.gpus
+                if planned_on != self._premises():
+                    planned_on = self._premises()
+                    reading = await read_node(self._driver.nvml, gpus, state.holders.current)
+                    plan = plan_node(order, reading.states) if reading.states else {}
+                    continue
+                if not plan:
+                    audience.judged(gpus)
+                    return plan, reading.unreadable
+                if not holders_are_fresh:  # which instances stay depends on them
+                    await self._ledger.refresh()
+                    holders_are_fresh = True
+                    continue
+
+                before, withheld = withheld, handover.to_withhold(state, plan)
+                unfinished = self.journal.change.gpus if self.journal.change else {}
+                handover.withhold(state, order.name, withheld | handover.to_withhold(state, unfinished))
+                audience.judged(gpus)
+                if withheld - before:
+                    since = monotonic()
+                    audience.tell(Stage.PENDING, f"Withholding the devices that {order.name} changes.")
+                shown = handover.node_shows(state, plan, monotonic() - since)
+                if shown:
+                    await self._ledger.refresh()
+                if planned_on != self._premises():  # nobody is evicted for a stale plan
+                    continue
+                if obstacle := await self._obstacle(plan, shown, audience):
+                    audience.tell(Stage.PENDING, obstacle)
+                elif shown and planned_on == self._premises() and audience.still_wants():
+                    return plan, reading.unreadable
+                await changes.wait(_SOON_SECONDS if monotonic() - since < 1 else _RECHECK_SECONDS)
+        return None
+
+    def _premises(self) -> object:
+        holders = self._state.holders.current
+        held = {device for hold in holders.holds for device in hold.devices}
+        return self._state.inventory.current.gpus, held | {process.device for process in holders.processes}
+
+    async def _obstacle(self, plan: handover.Plan, shown: bool, audience: Audience) -> str | None:
+        holders = handover.name_holders(self._state, plan)
+        if not shown:
+            return holders
+        if pods := handover.pods_in_the_way(self._state, plan):
+            return f"{holders} {await audience.make_way(pods)}".strip()
+        # A process may be one of those clients', and so they are paused without waiting for it.
+        clients = await audience.clients_in_the_way()
+        return holders or clients
+
+    async def _begin(self, change: Change, settings: MigSettings, audience: Audience) -> Outcome:
+        if stuck := self.journal.change:  # what a failed rollback left is nothing to come back to
+            for uuid in change.gpus.keys() & stuck.gpus.keys():
+                change.gpus[uuid] = replace(change.gpus[uuid], before=stuck.gpus[uuid].before)
         if not self.remember(change=change):
-            self.remember(change=None)
-            return Outcome(
-                Stage.FAILED, "The journal cannot be written, so nothing was changed.", may_pass=True
-            )
+            self.remember(change=stuck)
+            self.withhold_unfinished()
+            reason = "The journal cannot be written, so nothing was changed."
+            return Outcome(Stage.FAILED, reason, may_pass=True)
         audience.tell(Stage.PENDING, f"Applying {change.name}.")
         outcome = await self.finish(settings, audience)
-        return (
-            _reached(change.name, unreadable, outcome.seconds) if outcome.stage is Stage.SUCCESS else outcome
-        )
+        audience.judged(self._gpus_after)
+        return outcome
 
     async def _forwards(
         self, change: Change, executor: Executor, settings: MigSettings, audience: Audience
-    ) -> Outcome | None:
+    ) -> Outcome | str:
+        """Or why it has to be undone."""
         try:
-            if failure := await self._switch_units("stop", change.stopped_units):
-                raise StepError(failure)
-            await executor.reach({uuid: gpu.after for uuid, gpu in change.gpus.items()})
+            await executor.apply(change.gpus)
         except NeedsRebootError as error:
-            reason = await self._reboot(change, settings, audience, str(error))
-            if reason is None:
-                return Outcome(Stage.REBOOTING, f"Rebooting the node, because {error}.")
+            return await self._reboot(change, settings, audience, str(error))
         except StepError as error:
-            reason = str(error)
-        else:
-            self.remember(rebooted_for=None)
-            return _reached(change.name, [], time() - change.began)
-        log.warning("Rolling a MIG change back", config=change.name, reason=reason)
-        self.remember(change=replace(change, undoing=reason, rebooting_from=None))
-        return None
+            return str(error)
+        return _success(change.name, max(0, time() - change.began))
 
-    async def _backwards(self, executor: Executor, audience: Audience) -> Outcome:
-        change = self.journal.change
-        assert change is not None
-        audience.progress(f"Rolling back, because {change.undoing}")
-        try:
-            await executor.reach({uuid: gpu.before for uuid, gpu in change.gpus.items()}, persist=True)
-        except StepError as error:
-            reason = f"{change.undoing}. The rollback failed too, and is tried again: {error}."
-            return Outcome(Stage.FAILED, reason, may_pass=True)
-        return Outcome(
-            Stage.FAILED, f"{change.undoing}. The former layout is back.", time() - change.began, True
-        )
+    async def _backwards(
+        self, change: Change, why: str, executor: Executor, audience: Audience
+    ) -> tuple[Outcome, Change | None]:
+        """Also returns what is left to undo."""
+        log.warning("Rolling a MIG change back", config=change.name, reason=why)
+        self.remember(change=(change := replace(change, undoing=why, rebooting_from=None)))
+        audience.progress(f"Rolling back, because {why}")
+        if failures := await executor.undo(change.gpus):
+            reason = f"{why}. The rollback failed too, and is tried again: {next(iter(failures.values()))}."
+            left = replace(change, gpus={uuid: change.gpus[uuid] for uuid in failures})
+            return Outcome(Stage.FAILED, reason, may_pass=True), left
+        reason, seconds = f"{why}. The former layout is back.", max(0, time() - change.began)
+        return Outcome(Stage.FAILED, reason, seconds, may_pass=True, undone=True), None
 
     async def _reboot(
         self, change: Change, settings: MigSettings, audience: Audience, why: str
-    ) -> str | None:
-        """None if the node is going down; else why not."""
+    ) -> Outcome | str:
+        """Or why the node stays up."""
         if not settings.with_reboot:
             return f"{why}. Stop what holds that GPU, or allow a reboot with WITH_REBOOT=true"
         if self.journal.rebooted_for == change.name:
             return f"{why}, though the node has been rebooted for it once"
         if not self.remember(change=replace(change, rebooting_from=self.boot_id), rebooted_for=change.name):
             return f"{why}, and a reboot cannot be recorded"
-        audience.tell(Stage.REBOOTING, f"Rebooting the node, because {why}.")
+        outcome = Outcome(Stage.REBOOTING, f"Rebooting the node, because {why}.")
+        audience.tell(outcome.stage, outcome.reason)
         await audience.before_reboot()
         try:
             await off_loop(systemctl, self._host, "reboot")
         except OSError as error:
             return f"{why}, and the reboot failed: {error}"
-        return None
-
-    async def _switch_units(self, verb: str, units: tuple[str, ...]) -> str | None:
-        failure = None
-        for unit in units:
-            try:
-                await off_loop(systemctl, self._host, verb, unit)
-            except OSError as error:
-                log.warning("A host service did not obey", verb=verb, unit=unit, reason=error)
-                failure = failure or f"`systemctl {verb} {unit}` failed: {error}"
-        return failure
-
-    async def _obstacle(self, plan: Mapping[str, GpuChange], waited: float, audience: Audience) -> str | None:
-        """The common handover. Empty for one that is not worth a word."""
-        touched = list(self._touched(plan))
-        uuids = {uuid for _, devices in touched for uuid in devices}
-        offers = self._state.offers.current.resources
-        resources = [name for name, listed in offers.items() if any(offer.uuid in uuids for offer in listed)]
-        shown = all(is_shown(self._state, name, waited) for name in resources)
-        holders = await self._ledger.refresh()
-        holding = [
-            f"GPU {gpu.index} is held by {who}"
-            for gpu, devices in touched
-            for who in holders.of(gpu.uuid, devices)
-        ]
-        shared = self._state.mps.current.involved
-        holding += [f"GPU {gpu.index} is held by MPS" for gpu, _ in touched if gpu.uuid in shared]
-        holds = [hold for hold in holders.holds if hold.devices & uuids]
-        clients = await audience.clients_in_the_way() if shown and not holds else None
-        if holding:
-            more = f", and {len(holding) - 5} more" if len(holding) > 5 else ""
-            remark = await audience.make_way(holds) if shown else ""
-            return f"Waiting: {', '.join(holding[:5])}{more}. {remark}".strip()
-        return clients if shown else ""
-
-    def _touched(self, plan: Mapping[str, GpuChange]) -> Iterator[tuple[Gpu, set[str]]]:
-        """Whoever holds a GPU whole is in the way of any change to it."""
-        for gpu in self._state.inventory.current.gpus:
-            if gpu.uuid in plan:
-                yield (
-                    gpu,
-                    {gpu.uuid, *(device.uuid for device in gpu.mig_devices)} - set(plan[gpu.uuid].untouched),
-                )
-
-    def _to_withhold(self, gpu: Gpu, plan: Mapping[str, GpuChange], touched: set[str]) -> set[str]:
-        # Withholding a GPU withholds all of its MIG devices, the untouched ones too.
-        whole = not plan[gpu.uuid].untouched or self._state.settings.current.mig_strategy == "none"
-        return {gpu.uuid} if whole else touched - {gpu.uuid}
+        return outcome
 
 
-def _reached(name: str, unreadable: list[str], seconds: float | None) -> Outcome:
-    if unreadable:
-        return Outcome(
-            Stage.FAILED, f"{' '.join(unreadable)} Any other GPU has {name}.", seconds, may_pass=True
-        )
+def _success(name: str, seconds: float | None) -> Outcome:
     return Outcome(Stage.SUCCESS, f"The GPUs have {name}.", seconds)

@@ -5,6 +5,7 @@ import re
 from agent.errors import UsageError
 from agent.host.programs import ProgramError, run_on_host
 from agent.host.tree import Host
+from agent.log import Log
 from agent.model.paths import HOST_TOP
 from agent.settings.document import ConfigText
 from agent.settings.mig import MigSettings
@@ -13,10 +14,24 @@ _USUAL = "nvsm nvsm-mqtt nvsm-core nvsm-api-gateway nvsm-notifier nv_peer_mem nv
 _UNIT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@\\-]*")
 _SECONDS = 120
 
+log = Log("mig")
+
 
 def systemctl(host: Host, *words: str) -> None:
     """Blocks. Raises OSError."""
     run_on_host(host, HOST_TOP, ("/usr/bin/systemctl", "/bin/systemctl"), *words, seconds=_SECONDS)
+
+
+def switch_units(host: Host, verb: str, units: tuple[str, ...]) -> str | None:
+    """Blocks. Tries them all, and returns the first failure."""
+    failure = None
+    for unit in units:
+        try:
+            systemctl(host, verb, unit)
+        except OSError as error:
+            log.warning("A host service did not obey", verb=verb, unit=unit, reason=error)
+            failure = failure or f"`systemctl {verb} {unit}` failed: {error}"
+    return failure
 
 
 def active_clients(host: Host, settings: MigSettings) -> tuple[str, ...]:

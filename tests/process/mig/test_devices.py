@@ -1,8 +1,12 @@
 """MIG devices that exist already, under each strategy."""
 
+import json
+
 from agent.sim import mig
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import GPU, StandInKubelet
+from tests.process.mig.rig import resource
+from tests.process.sharing.support import sharing
 
 
 def own_nodes(grant):
@@ -43,3 +47,40 @@ async def test_mixed_offers_each_profile_with_its_own_capability_nodes(make_node
             resource = f"nvidia.com/mig-{device.profile.replace('+', '.')}"
             assert await kubelet.offered(1, resource) == [device.uuid]
             assert own_nodes(await kubelet.allocate([device.uuid], resource)) == nodes_of(split, device)
+
+
+async def test_parts_of_an_instance_have_their_own_labels_sharing_and_health(make_rig):
+    part, media = "1c.3g.20gb", "1g.5gb+me"
+    rig = await make_rig(gpus=1, mig={0: [part, part, media]})
+    config = rig.file.with_name("sharing.json")
+    config.write_text(json.dumps(sharing(2, name=resource(media))))
+    await rig.start(CONFIG_FILE=str(config))
+    gpu, kubelet = rig.node.gpus[0], rig.kubelet
+    parts, shared = [device for device in gpu.mig if device.profile == part], rig.device(0, media)
+    assert set(await kubelet.offered(2, resource(part))) == {device.uuid for device in parts}
+    assert await kubelet.offered(2, resource(media)) == [f"{shared.uuid}::{n}" for n in range(2)]
+    for device in parts:
+        assert own_nodes(await kubelet.allocate([device.uuid], resource(part))) == nodes_of(gpu, device)
+    await rig.api.labelled(
+        {
+            f"{resource(part)}.count": "2",
+            f"{resource(part)}.slices.ci": "1",
+            f"{resource(part)}.slices.gi": "3",
+            f"{resource(media)}.replicas": "2",
+        }
+    )
+
+    rig.node.xid(0, 48, mig=gpu.mig.index(shared))
+    await kubelet.offered(0, resource(media))
+    assert len(kubelet.healthy(resource(part))) == 2
+
+
+async def test_single_takes_compute_instances_and_notices_a_change_by_hand(make_rig):
+    rig = await make_rig(gpus=1, mig={0: ["1c.3g.20gb"] * 3})
+    await rig.start(MIG_STRATEGY="single")
+    assert set(await rig.kubelet.offered(3)) == rig.devices
+    await rig.api.labelled({"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-1c.3g.20gb"})
+    rig.node.set_mig(0, ["1g.5gb+me"])
+    assert set(await rig.kubelet.offered(1)) == rig.devices
+    await rig.api.labelled({"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb.me"})
+    assert rig.node.mig_calls() == []

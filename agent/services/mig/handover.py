@@ -1,0 +1,66 @@
+"""The common handover, for the devices that a plan touches."""
+
+from collections.abc import Iterator, Mapping
+
+from agent.model import problems
+from agent.model.devices import Gpu
+from agent.model.holders import Hold
+from agent.services.ledger.handover import is_shown
+from agent.services.mig.journal import GpuChange
+from agent.state.shared import State
+
+Plan = Mapping[str, GpuChange]
+
+
+def to_withhold(state: State, plan: Plan) -> set[str]:
+    devices = set[str]()
+    for gpu, touched in _touched(state, plan):
+        # Withholding a GPU withholds all of its MIG devices, the untouched ones too.
+        whole = not plan[gpu.uuid].untouched or state.settings.current.mig_strategy == "none"
+        devices |= {gpu.uuid} if whole else touched - {gpu.uuid}
+    return devices
+
+
+def withhold(state: State, name: str, devices: set[str]) -> None:
+    """In place of what was withheld before."""
+    message = f"The MIG config {name} changes this device."
+    state.findings.report(
+        "mig/withheld", [problems.MIG_CHANGING.found(message, device=uuid) for uuid in sorted(devices)]
+    )
+
+
+def node_shows(state: State, plan: Plan, waited: float) -> bool:
+    uuids = _devices(state, plan)
+    return all(
+        is_shown(state, resource, waited)
+        for resource, offers in state.offers.current.resources.items()
+        if any(offer.uuid in uuids for offer in offers)
+    )
+
+
+def pods_in_the_way(state: State, plan: Plan) -> list[Hold]:
+    uuids = _devices(state, plan)
+    return [hold for hold in state.holders.current.holds if hold.devices & uuids]
+
+
+def name_holders(state: State, plan: Plan) -> str:
+    """Empty if there are none."""
+    holding = []
+    for gpu, devices in _touched(state, plan):
+        holders = state.holders.current.of(gpu.uuid, devices)
+        holders += ["MPS"] if gpu.uuid in state.mps.current.involved else []
+        holding += [f"GPU {gpu.index} is held by {who}" for who in holders]
+    more = f", and {len(holding) - 5} more" if len(holding) > 5 else ""
+    return f"Waiting: {', '.join(holding[:5])}{more}." if holding else ""
+
+
+def _devices(state: State, plan: Plan) -> set[str]:
+    return {uuid for _, devices in _touched(state, plan) for uuid in devices}
+
+
+def _touched(state: State, plan: Plan) -> Iterator[tuple[Gpu, set[str]]]:
+    """Whoever holds a GPU whole is in the way of any change to it."""
+    for gpu in state.inventory.current.gpus:
+        if gpu.uuid in plan:
+            devices = {gpu.uuid, *(device.uuid for device in gpu.mig_devices)}
+            yield gpu, devices - set(plan[gpu.uuid].untouched)
