@@ -81,9 +81,7 @@ async def _alone(
             """No agent is there to finish a change that is cut short."""
             loop.remove_signal_handler(signal.SIGINT)
             audience.interrupted = True
-            audience.progress(
-                "Withdrawn. A change that has begun is finished first, unless you press Ctrl-C again."
-            )
+            audience.progress("Withdrawn. A change under way is finished; Ctrl-C again cuts it short.")
             shop.state.bus.publish(shop.state.holders.current)  # ends the wait
 
         loop.add_signal_handler(signal.SIGINT, interrupt)
