@@ -24,6 +24,7 @@ MEASURES = (
     "scrape",
     "node",
     "health",
+    "mig_plan",
 )
 ROW = "{:<52} {:>10} {:>10} {:>10}  {}"
 
