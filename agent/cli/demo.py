@@ -39,7 +39,9 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
     async with (
         StandInApiServer(node.root.parent) as api,
         StandInKubelet(node.root) as kubelet,
-        AgentProcess(node.root, f"--config-file={config}", *_BRISK, env=api.env) as agent,
+        AgentProcess(
+            node.root, f"--config-file={config}", "--mig-strategy=mixed", *_BRISK, env=api.env
+        ) as agent,
     ):
         try:
             await play(Stage(node, kubelet, api, agent, terminal, config))
@@ -54,6 +56,7 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
             terminal.line(text("It runs until Ctrl-C. In another terminal, try:", "bold"))
             terminal.line(f"  gpu-agent status --url {await agent.url()}")
             terminal.line(f"  gpu-agent doctor --host-root {root}")
+            terminal.line(f"  gpu-agent mig list --host-root {root}")
             terminal.line(f"  gpu-agent sim telemetry {root} 2 load=80")
             terminal.line(f"  gpu-agent status --url {await agent.url()} --watch")
             terminal.line(f"  curl {await agent.url()}/metrics")

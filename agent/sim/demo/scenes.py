@@ -1,19 +1,25 @@
 """What the demo shows. Every figure in it is read from the running agent or from a stand-in."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
+import anyio
+
 from agent.cli.status import show_status
 from agent.cli.terminal import Terminal, text
 from agent.model.coordination import RELEASE_LABEL
+from agent.plugins.mig.cluster import REASON, STATE_LABEL
+from agent.plugins.mig.manager import CONFIG_LABEL
 from agent.services.node.status import CONDITION, DRIVER_LABEL
 from agent.sim.apiserver import StandInApiServer
-from agent.sim.demo.process import AgentProcess
+from agent.sim.demo.process import AgentProcess, clean_environment
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
 GPUS = 8
+_HALF = "nvidia.com/mig-3g.40gb"
 _NEW_DRIVER = "570.133.20"
 _VERSION_LABEL = "nvidia.com/cuda.driver-version.full"
 
@@ -161,6 +167,41 @@ async def gpu_fails_and_recovers(stage: Stage) -> None:
     stage.terminal.line(f"After a reset it passes its checks, and {len(healthy)} GPUs are on offer again.")
 
 
+async def gpus_are_partitioned(stage: Stage) -> None:
+    """A label asks for MIG. The agent waits for the pod, and a later change spares a device in use."""
+    api, kubelet, terminal = stage.api, stage.kubelet, stage.terminal
+
+    async def reason(opening: str) -> None:
+        await api.until(lambda: api.annotations.get(REASON, "").startswith(opening), opening)
+        terminal.line(f"{api.labels[STATE_LABEL]}: {api.annotations[REASON]}")
+
+    def devices() -> set[tuple[str, int]]:
+        return {(device.uuid, device.serial) for gpu in stage.node.gpus for device in gpu.mig or ()}
+
+    terminal.line(f"{CONFIG_LABEL}=all-balanced")
+    api.set_labels({CONFIG_LABEL: "all-balanced"})
+    await reason("Waiting")
+    terminal.line("The pod ends.")
+    for admission in list(kubelet.admitted):
+        kubelet.end(admission)
+    await reason("The GPUs have all-balanced")
+    await kubelet.offered(GPUS, _HALF)
+    await kubelet.admit(1, _HALF, pod="inference")
+
+    terminal.line()
+    terminal.line(f"A pod takes one {_HALF}. `gpu-agent mig plan all-3g.40gb`:")
+    command = [sys.executable, "-m", "agent", "mig", "plan", "all-3g.40gb", f"--host-root={stage.node.root}"]
+    for line in (await anyio.run_process(command, env=clean_environment())).stdout.decode().splitlines():
+        terminal.line(line)
+    before = devices()
+    api.set_labels({CONFIG_LABEL: "all-3g.40gb"})
+    await reason("The GPUs have all-3g.40gb")
+    healthy = await kubelet.offered(2 * GPUS, _HALF)
+    terminal.line(
+        f"The kubelet has {len(healthy)} of them, and {len(before & devices())} were never touched."
+    )
+
+
 SCENES = (
     no_driver_yet,
     driver_arrives,
@@ -171,6 +212,7 @@ SCENES = (
     kubelet_restarts,
     driver_is_upgraded,
     gpu_fails_and_recovers,
+    gpus_are_partitioned,
 )
 
 
