@@ -219,3 +219,34 @@ def test_the_agent_tolerates_the_taints_that_only_it_can_lift(render):
     objects = render({"tolerations": [], "settings": {"readiness": {"startupTaint": "example.com/new"}}})
     keys = [toleration["key"] for toleration in pod(objects)["spec"]["tolerations"]]
     assert keys == ["gpu-node-agent/unhealthy", "example.com/new"]
+
+
+@pytest.mark.parametrize("config", ["version: v1\n", {"version": "v1"}])
+def test_mounts_an_inline_mig_file(render, config):
+    objects = render({"mig": {"config": config}})
+    [file] = of_kind("ConfigMap", objects)
+    assert yaml.safe_load(file["data"]["config.yaml"]) == {"version": "v1"}
+    volume = {"name": "mig-config", "configMap": {"name": file["metadata"]["name"]}}
+    assert volume in pod(objects)["spec"]["volumes"]
+    assert environment(objects)["GPU_AGENT_MIG__CONFIG_FILE"] == "/mig-config/config.yaml"
+
+
+def test_takes_a_mig_file_from_a_config_map_but_not_both(render):
+    volumes = pod(render({"mig": {"configMap": "mine"}}))["spec"]["volumes"]
+    assert {"name": "mig-config", "configMap": {"name": "mine"}} in volumes
+    with pytest.raises(CommandError, match="exclude each other"):
+        render({"mig": {"configMap": "mine", "config": "version: v1"}})
+
+
+@pytest.mark.parametrize(
+    ("values", "granted"),
+    [
+        ({}, []),
+        ({"rbac": {"listPods": True}}, ["pods"]),
+        ({"rbac": {"evictPods": True}}, ["pods/eviction"]),
+        ({"settings": {"mig": {"evict": True}}}, ["pods/eviction"]),
+    ],
+)
+def test_grants_rights_over_pods_only_when_asked(render, values, granted):
+    [role] = of_kind("ClusterRole", render(values))
+    assert [name for rule in role["rules"] for name in rule["resources"] if "pods" in name] == granted
