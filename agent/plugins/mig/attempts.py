@@ -15,6 +15,7 @@ class Attempts:
 
     def __init__(self, order: object = None) -> None:
         self.order = order
+        self.last: Outcome | None = None
         self._gpus: object = None
         self._backoff = Backoff(60, 3600)
         self._rollbacks = 0
@@ -25,8 +26,9 @@ class Attempts:
         return monotonic() > self._due_at or (gpus != self._gpus and not self._rollbacks)
 
     def interrupt(self) -> None:
-        """The last outcome no longer stands."""
-        self._due_at = -inf if not self._rollbacks else min(self._due_at, monotonic() + self._backoff.first)
+        """The last outcome no longer stands, unless it is a failure that is waiting its turn."""
+        if not self._rollbacks:
+            self._due_at = -inf
 
     def note(self, outcome: Outcome, gpus: object) -> Outcome:
         """Returns the outcome, with what happens next."""
@@ -34,9 +36,10 @@ class Attempts:
         self._rollbacks = self._rollbacks + 1 if outcome.undone else 0
         if self._rollbacks >= _MOST_ROLLBACKS:
             advice = f"After {self._rollbacks} tries the agent gives up. Set the label anew for another."
-            return outcome._replace(reason=f"{outcome.reason} {advice}")
-        if outcome.may_pass:
+            outcome = outcome._replace(reason=f"{outcome.reason} {advice}")
+        elif outcome.may_pass:
             self._due_at = monotonic() + self._backoff.next()
         else:
             self._backoff.reset()
+        self.last = outcome
         return outcome

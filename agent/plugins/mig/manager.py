@@ -148,6 +148,8 @@ class _Manager:
         order, settings = self._order(label), self._context.settings
         if not self._attempts_at(order).is_due(self._shape(self._context.inventory.gpus)):
             self._rest()
+            if last := self._attempts.last:  # the Node may have been told of something else since
+                self._cluster.tell(last.stage, last.reason)
             return
         if isinstance(order, str):
             self._rest()

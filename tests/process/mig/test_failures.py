@@ -2,9 +2,15 @@
 
 import json
 
+import anyio
 import pytest
 
-from tests.process.mig.rig import BIG, NEW, OLD, SMALL, STEPS
+from agent.host.tree import Host
+from agent.model.coordination import RELEASE_LABEL
+from agent.services.mig.control import call_agent
+from agent.services.mig.journal import Order
+from agent.settings.document import ConfigText
+from tests.process.mig.rig import BIG, NEW, OLD, SMALL, STATE, STEPS
 from tests.process.sharing.support import eventually
 
 MANAGER = "nvidia.com/gpu.deploy.mig-manager"
@@ -83,6 +89,33 @@ async def test_a_rollback_stuck_on_one_gpu_frees_the_others_and_yields_to_anothe
     assert rig.has([[SMALL], [BIG], None])
 
 
+async def test_a_step_that_crashes_nvml_is_undone_and_not_repeated_at_once(rig):
+    await rig.serve()
+    rig.node.crash(1, "nvmlGpuInstanceDestroy")
+    rig.ask("new")
+    await rig.says("failed", "The former layout is back.")
+    await rig.offers_everything()
+    assert rig.has(OLD)
+
+    rig.api.set_labels({RELEASE_LABEL: "true"})
+    await rig.says("pending", "waiting for the driver")
+    rig.api.set_labels({RELEASE_LABEL: None})
+    await rig.says("failed", "The former layout is back.")
+    assert len(rig.agent.events(message="Applying new.")) == 1
+
+
+async def test_a_release_of_the_driver_in_the_middle_ends_in_the_old_layout(rig):
+    await rig.serve()
+    await rig.hang(STEPS - 1, "new", after=True)
+    rig.api.set_labels({RELEASE_LABEL: "true"})
+    await rig.api.labelled({"gpu-node-agent/driver": "released"})
+    rig.api.set_labels({RELEASE_LABEL: None})
+    await rig.says("failed", "The former layout is back.")
+    await rig.offers_everything()
+    assert rig.has(OLD)
+    assert rig.ever("Healthy") == rig.devices
+
+
 async def test_a_pause_in_the_middle_offers_nothing_half_made(rig):
     await rig.serve()
     await rig.hang(STEPS, "new", after=True)
@@ -147,3 +180,25 @@ async def test_a_journal_of_version_1_is_finished(rig):
     await eventually(lambda: json.loads(path.read_text())["data"] == data | {"change": None})
     assert [(device.start, device.profile) for device in rig.node.gpus[0].mig] == [(4, BIG)]
     assert list(rig.node.active_units()) == ["u.service"]
+
+
+async def test_an_order_by_hand_outlasts_a_crash_and_a_reboot(rig):
+    await rig.start()
+    await rig.offers_everything()
+    rig.node.hang_mig_call(2)
+    order = Order("new", ConfigText.read(rig.file))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call_agent, Host(rig.node.root), order, lambda _: None)
+        await eventually(rig.node.mig_call_hung)
+        await rig.kill()
+    await rig.reboot()
+    await rig.start()
+    await eventually(lambda: rig.has(NEW))
+    await rig.offers_everything()
+
+    await rig.reboot()
+    await rig.start()
+    await eventually(lambda: rig.has(NEW))
+    await rig.offers_everything()
+    assert rig.ever("Healthy") == rig.devices
+    assert STATE not in rig.api.labels
