@@ -1,7 +1,7 @@
 """What each pod holds and uses. Each process counts in exactly one series, so these can be summed."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 
 from agent.metrics import Family, labels
@@ -23,23 +23,31 @@ _FAMILIES = {
 
 def pod_families(sampled: Sequence[tuple[Gpu, Sample]], holds: Sequence[Hold]) -> Iterator[Family]:
     series: dict[str, dict[str, float]] = {name: {} for name in _FAMILIES}
+    shares = defaultdict[str, Counter[Hold]](Counter)
+    for hold in holds:
+        for id_ in hold.ids:
+            shares[device_of(id_)][hold] += 1
     for gpu, sample in sampled:
-        for name, key, value in _samples(gpu, sample, holds):
+        for name, key, value in _samples(gpu, sample, shares):
             series[name][key] = series[name].get(key, 0) + value
     for name, help_ in _FAMILIES.items():
         yield Family(f"gpu_agent_{name}", "gauge", help_, series[name].items())
 
 
-def _samples(gpu: Gpu, sample: Sample, holds: Sequence[Hold]) -> Iterator[tuple[str, str, float]]:
+def _samples(
+    gpu: Gpu, sample: Sample, shares: Mapping[str, Counter[Hold]]
+) -> Iterator[tuple[str, str, float]]:
+    """`shares` has, by device, how many of its IDs each holder has."""
     where = {gpu.uuid: labels(gpu=gpu.index, UUID=gpu.uuid)}
     where |= {part.uuid: f"{where[gpu.uuid]},{labels(mig_uuid=part.uuid)}" for part in gpu.mig_devices}
     processes = sample.processes or ()
-    for hold in holds:
-        for device, count in Counter(device_of(id_) for id_ in hold.ids if device_of(id_) in where).items():
+    for device in filter(shares.__contains__, where):
+        here = [process for process in processes if process.device == device]
+        known = sample.processes is not None and all(p.owner is not Unowned.UNKNOWN for p in here)
+        for hold, count in shares[device].items():
             key = f"{where[device]},{labels(resource=hold.resource, **pod_labels(hold))}"
             yield "pod_devices", key, count
-            here = [process for process in processes if process.device == device]
-            if sample.processes is None or any(process.owner is Unowned.UNKNOWN for process in here):
+            if not known:
                 continue
             own = [process for process in here if process.owner == hold]
             if all(process.memory_bytes is not None for process in own):
