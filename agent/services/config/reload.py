@@ -67,19 +67,15 @@ class Configuration:
         with state.bus.subscribe(NodeView, Snapshot) as changes:
             while True:
                 await changes.wait(_POLL_SECONDS if self._source else None)
-                label, gpus, cards = (
-                    self._label(state),
-                    state.inventory.current.gpus,
-                    state.inventory.current.cards,
-                )
+                label, snapshot = self._label(state), state.inventory.current
                 wanted = self._read(label)
-                if (wanted, label, gpus, cards) != seen:
+                if (now := (wanted, label, snapshot.gpus, snapshot.cards)) != seen:
                     if seen and wanted != seen[0]:
                         await anyio.sleep(_SETTLE_SECONDS)
                         if self._read(label) != wanted:
                             changes.wake()
                             continue
-                    seen = (wanted, label, gpus, cards)
+                    seen = now
                     self._consider(state, wanted, label)
                 if self._last_good:
                     store.save(self._last_good)
@@ -87,34 +83,35 @@ class Configuration:
                 applied.set()
 
     def _consider(self, state: State, wanted: ConfigText | str, label: str | None) -> None:
+        if isinstance(wanted, str):
+            self._refuse(state, wanted)
+            return
+        try:
+            loaded = self.loaded if wanted == self._in_force else self._loader.load_with(wanted)
+        except UsageError as error:
+            self._refuse(state, str(error))
+            return
         gpus = state.inventory.current.gpus
-        refusal = wanted if isinstance(wanted, str) else None
-        if isinstance(wanted, ConfigText):
-            try:
-                loaded = self.loaded if wanted == self._in_force else self._loader.load_with(wanted)
-            except UsageError as error:
-                refusal = str(error)
-            else:
-                flaws = assign_roles(gpus, loaded.settings).flaws
-                if flaws and self._last_good and self._last_good.config != wanted:
-                    refusal = (
-                        f"{_line_of(flaws[0], loaded) or wanted.name}: {flaws[0].message} {flaws[0].fix}"
-                    )
-                else:
-                    # Until the hardware has been seen, it is not known to be good.
-                    if self._source and gpus and not flaws:
-                        self._last_good = LastGood(self._source, label, wanted)
-                    self._accepted = True
-                    self._apply(state, wanted, loaded, [])
-                    return
+        flaws = assign_roles(gpus, loaded.settings).flaws
+        if flaws and self._last_good and self._last_good.config != wanted:
+            self._refuse(
+                state, f"{_line_of(flaws[0], loaded) or wanted.name}: {flaws[0].message} {flaws[0].fix}"
+            )
+            return
+        # Until the hardware has been seen, it is not known to be good.
+        if self._source and gpus and not flaws:
+            self._last_good = LastGood(self._source, label, wanted)
+        self._accepted = True
+        self._apply(state, wanted, loaded, [])
 
+    def _refuse(self, state: State, why: str) -> None:
         # What was only guessed at start-up, before the label was known, has never served.
         serving = (self._in_force, self.loaded) if self._accepted else None
         if kept := self._fallback() or serving:
-            message = f"A config was refused, and {_title(kept[0])} stays in force. {refusal}"
+            message = f"A config was refused, and {_title(kept[0])} stays in force. {why}"
             self._apply(state, *kept, [problems.CONFIG_REFUSED.found(message)])
         else:
-            self._apply(state, EMPTY, self._loader.load_with(None), [problems.NO_GOOD_CONFIG.found(refusal)])
+            self._apply(state, EMPTY, self._loader.load_with(None), [problems.NO_GOOD_CONFIG.found(why)])
 
     def _apply(self, state: State, config: ConfigText, loaded: Loaded, findings: list[Finding]) -> None:
         if self._source and (config != self._in_force or not self._started):
@@ -166,6 +163,7 @@ class Configuration:
         return self._last_good.label if self._last_good else None
 
     def _read(self, label: str | None) -> ConfigText | str:
+        """Or why there is none."""
         try:
             return read_wanted(self._base, label)
         except UsageError as error:

@@ -12,12 +12,13 @@ from agent.model.driver import Driver, Flaw, Rejection
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.paths import HostPath
-from agent.nvml.process import DRIVER_NOT_LOADED, NO_PERMISSION, VERSION_MISMATCH, NvmlError, Workers
+from agent.nvml.process import DRIVER_NOT_LOADED, VERSION_MISMATCH, NvmlError, Workers
 from agent.nvml.scan import read_gpus, read_links
-from agent.nvml.session import GpuUnresponsiveError, Session
+from agent.nvml.session import Session
 from agent.services.driver.evidence import Evidence, explain_absence, gather
 from agent.services.driver.nodes import check_nodes, find_dev_root
 from agent.services.driver.prepare import prepare_host, prepare_pod
+from agent.services.driver.roster import not_taken, with_failed
 from agent.settings.core import DriverSettings
 
 
@@ -104,7 +105,7 @@ class Surveyor:
         if not (answering or failures or self._last.gpus):
             raise _NoGpuListedError("NVML lists no GPU")
         links = await self._links(session, answering)
-        gpus, faults = self._with_failed(answering, failures)
+        gpus, faults = with_failed(self._last.gpus, answering, failures)
 
         def finish() -> Snapshot:
             located = tuple(
@@ -113,7 +114,7 @@ class Surveyor:
             failed = findings if located == self._last.gpus else prepare(located)[1]
             self._node_trail = self._host.traced()
             nodes = check_nodes(self._node_trail, evidence.current_kernel(), dev_root, located)
-            unclaimed = _not_taken(evidence, located, session.gpu_count) if not failures else ()
+            unclaimed = not_taken(evidence.cards or (), located, session.gpu_count) if not failures else ()
             return Snapshot(
                 DriverState.READY,
                 driver,
@@ -147,31 +148,6 @@ class Surveyor:
         self._linked = gpus
         return links
 
-    def _with_failed(
-        self, answering: list[Gpu], failures: Mapping[int, NvmlError]
-    ) -> tuple[list[Gpu], list[Finding]]:
-        """A GPU that stops answering keeps its place in the inventory, and gets a finding."""
-        uuids, minors = {gpu.uuid for gpu in answering}, {gpu.minor for gpu in answering}
-        gone = [gpu for gpu in self._last.gpus if gpu.uuid not in uuids and gpu.minor not in minors]
-        findings = []
-        for gpu in gone:
-            error = failures.get(gpu.index)
-            problem = (
-                problems.GPU_UNRESPONSIVE if isinstance(error, GpuUnresponsiveError) else problems.GPU_FAILED
-            )
-            message = f"GPU {gpu.index} ({gpu.bus_id}): {error or 'NVML no longer lists it'}."
-            findings.append(problem.found(message, device=gpu.uuid))
-        for index in sorted(failures.keys() - {gpu.index for gpu in gone}):
-            denied = failures[index].code == NO_PERMISSION  # no fault of the hardware's
-            problem = problems.GPU_INACCESSIBLE if denied else problems.GPU_UNIDENTIFIED
-            findings.append(problem.found(f"GPU {index}: {failures[index]}."))
-        # NVML closes the gap that a GPU leaves. Indices name devices, and a name used twice voids a CDI spec.
-        by_index = {gpu.index: gpu for gpu in answering}
-        for gpu in gone:
-            index = max(by_index) + 1 if gpu.index in by_index else gpu.index
-            by_index[index] = replace(gpu, index=index)
-        return [by_index[index] for index in sorted(by_index)], findings
-
     def _root_unused(self, driver: Driver, configured: HostPath | None) -> Iterator[Finding]:
         if configured and self._host.resolve(configured) != driver.root:
             message = (
@@ -188,13 +164,3 @@ def _rejection(driver: Driver, error: NvmlError) -> Rejection:
     if error.code == VERSION_MISMATCH:
         return Rejection(driver.nvml, Flaw.WRONG_VERSION, f"does not match the loaded module: {error}")
     return Rejection(driver.nvml, Flaw.NVML_FAILED, f"does not work: {error}")
-
-
-def _not_taken(evidence: Evidence, gpus: tuple[Gpu, ...], nvml_count: int) -> Iterator[Finding]:
-    cards, listed = evidence.cards or (), {gpu.bus_id for gpu in gpus}
-    # The module keeps a GPU that it failed to start. A display adapter is not served either, but is counted.
-    all_started = sum(card.kernel_driver == "nvidia" for card in cards) <= nvml_count
-    for card in cards if None not in listed else ():
-        if card.bus_id not in listed and not (card.kernel_driver == "nvidia" and all_started):
-            owner = f"is bound to {card.kernel_driver}" if card.kernel_driver else "has no kernel driver"
-            yield problems.GPU_NOT_TAKEN.found(f"The GPU at {card.bus_id} {owner}, and is not served.")

@@ -50,7 +50,7 @@ class NodeStatus:
         if self._waited_before is None:  # a restart does not buy more time
             self._waited_before = _time_waited(present)
         # Most nodes of a cluster have no GPU, and nothing is written on those.
-        idle = driver is DriverState.NO_GPU and all(present["key"] != taint for present in node.taints)
+        idle = driver is DriverState.NO_GPU and all(each["key"] != taint for each in node.taints)
         if idle or (verdict.ready and driver is not DriverState.NO_GPU):
             self._unready_since, self._waited_before = None, 0
         elif self._unready_since is None:
