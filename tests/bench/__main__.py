@@ -25,6 +25,7 @@ MEASURES = (
     "node",
     "health",
     "mig_plan",
+    "mig_change",
 )
 ROW = "{:<52} {:>10} {:>10} {:>10}  {}"
 
