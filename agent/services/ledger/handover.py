@@ -158,7 +158,7 @@ def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: R
 def _waiting(
     gpu: Gpu, device: Gpu | MigDevice, before: str, after: Role | None, holding: list[str]
 ) -> Finding:
-    becomes = after or "another MIG layout or strategy"
+    becomes = after or "another MIG strategy or layout"
     change = f"{device_name(gpu, device)} changes {before} to {becomes} once it is free."
     holding = list(dict.fromkeys(holding))
     more = f" and {len(holding) - 3} more" if len(holding) > 3 else ""
