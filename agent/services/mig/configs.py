@@ -165,9 +165,9 @@ class _Parser:
         return tuple(sorted((+counts).items()))
 
     def _number(self, node: Node, what: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,9}", str(node.value)):
+        if not (found := re.fullmatch(r"([0-9]{1,9})(\.0+)?", str(node.value))):
             raise self._refuse(node, f"{what} should be a whole number, from 0.")
-        return int(str(node.value))
+        return int(found[1])
 
     def _mapping(self, node: Node, what: str, known: Sequence[str] = ()) -> dict[str, Node]:
         if node.value is not None and not isinstance(node.value, dict):

@@ -140,7 +140,7 @@ def test_a_gpu_without_mig_may_be_listed_only_to_turn_it_off():
 
 
 def test_json_reads_as_yaml_does_with_counts_summed_by_canonical_name():
-    counts = {"3c.3g.20gb": 1, "3g.20gb": 1, "1g.5gb": 0}
+    counts = {"3c.3g.20gb": 1, "3g.20gb": 1.0, "1g.5gb": 0}
     entry = {"devices": [1], "mig-enabled": True, "mig-devices": counts}
     text = json.dumps({"version": "v1", "mig-configs": {"mine": [entry]}}, indent="\t")
     assert chosen(text) == {1: {"3g.20gb": 2}}

@@ -42,11 +42,14 @@ def held_but_lost(state, position):
 @every_model
 def test_a_plan_is_legal_spares_the_most_held_devices_and_then_has_the_fewest_steps(model):
     graph, rng = graph_of(PROFILES[model]), random.Random(model)
+    most = 3 if model == "a30" else 5
     for round_ in range(10):
-        position = rng.choice(graph.positions)
+        position = rng.choice([each for each in graph.positions if len(each) == 2 + round_ // 2 % most])
         held = rng.sample(range(7), 3) if round_ % 2 else ()
         state, distances = laid_out(gpu(model), position, held), graph.distances(position)
-        for goal in [devices(position), *rng.sample(list(graph.goals), 40)]:
+        # Near goals leave the most to keep, and so the most ways to choose wrongly.
+        near = [devices(graph.positions[n]) for n, distance in distances.items() if distance <= 5]
+        for goal in {devices(position), *rng.choices(near, k=150), *rng.sample(list(graph.goals), 30)}:
             steps = steps_for(state, as_wanted(goal))
             end = walk(PROFILES[model], position, steps)
             assert devices(end) == goal
