@@ -17,6 +17,7 @@ from agent.host.tree import Host
 from agent.host.writer import HostWriter
 from agent.model.paths import AGENT_LOCK
 from agent.services.mig.control import SOCKET
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess, clean_environment
 
 BALANCED = ["1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"]
@@ -142,6 +143,7 @@ def test_applying_an_export_changes_nothing(make_node, gpu_agent, tmp_path, form
 
 async def test_apply_goes_through_the_agents_private_socket_and_spares_a_pod(node, kubelet, agent):
     assert stat.S_IMODE(node.path(SOCKET).stat().st_mode) == 0o600
+    stand_in_for_capability_nodes(node)
     pod = await kubelet.admit(1, HALF)
     async with applying(node, "all-3g.40gb") as command:
         assert "GPU 1: turn MIG on" in await printed(command, "The GPUs have all-3g.40gb.")

@@ -14,6 +14,7 @@ from agent.plugins.mig.cluster import REASON, STATE_LABEL
 from agent.plugins.mig.manager import CONFIG_LABEL
 from agent.services.node.status import CONDITION, DRIVER_LABEL
 from agent.sim.apiserver import StandInApiServer
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess, clean_environment
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
@@ -178,6 +179,7 @@ async def gpus_are_partitioned(stage: Stage) -> None:
     def devices() -> set[tuple[str, int]]:
         return {(device.uuid, device.serial) for gpu in stage.node.gpus for device in gpu.mig or ()}
 
+    stand_in_for_capability_nodes(stage.node)
     terminal.line(f"{CONFIG_LABEL}=all-balanced")
     api.set_labels({CONFIG_LABEL: "all-balanced"})
     await reason("Waiting")
