@@ -23,7 +23,7 @@ def moves(profiles, position):
                         ("create GPU instance", profile.name, start, 0),
                         position | {(start, profile.name, ())},
                     )
-    for instance in position:
+    for instance in sorted(position):  # so that a seed picks the same cases in every run
         start, name, computes = instance
         others = position - {instance}
         if not computes:
