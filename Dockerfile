@@ -37,6 +37,8 @@ COPY --from=agent /opt/gpu-agent/bin/gpu-agent /usr/local/bin/
 ENV NVIDIA_VISIBLE_DEVICES=void
 # aiohttp parses the whole CA bundle twice on import. OpenSSL finds the same CAs in its directory, on demand.
 ENV SSL_CERT_FILE=/dev/null
+# Left to adapt, glibc moves large scrapes onto the heap, which then grows by megabytes and stays so.
+ENV MALLOC_MMAP_THRESHOLD_=131072
 LABEL org.opencontainers.image.title="gpu-node-agent" \
       org.opencontainers.image.description="Finds the NVIDIA driver and serves GPUs to the kubelet"
 EXPOSE 9400

@@ -4,8 +4,10 @@ from typing import Any
 import anyio
 
 from agent.cli.terminal import Terminal, driver_facts, print_json, text
+from agent.host.tree import Host
 from agent.model import problems
-from agent.model.findings import Severity
+from agent.model.findings import Severity, worst_first
+from agent.plugins.health.stored import stored_findings
 from agent.registry import plugin_options
 from agent.report import finding_report, node_report
 from agent.services.config.reload import Configuration
@@ -21,9 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    loaded = Configuration(Loader(arguments.flags, plugin_options())).loaded
+    loaded = Configuration(Loader(arguments.flags, plugin_options(), load_all=True)).loaded
     diagnosis = anyio.run(diagnose, loaded.settings)
-    findings = [*diagnosis.findings, *map(problems.SETTING_IGNORED.found, loaded.warnings)]
+    health = loaded.settings.of_plugin("health")
+    faults = stored_findings(Host(loaded.settings.host), health, diagnosis.snapshot.gpus)
+    findings = worst_first(
+        [*diagnosis.findings, *faults, *map(problems.SETTING_IGNORED.found, loaded.warnings)]
+    )
     ok = all(finding.severity is not Severity.ERROR for finding in findings)
     report = {
         "ok": ok,
@@ -54,9 +60,11 @@ def show_diagnosis(terminal: Terminal, report: dict[str, Any]) -> None:
         ],
     )
     if report["driver"]:  # without one, the finding lists them
-        terminal.table(
-            ("PASSED OVER", "BECAUSE IT"), [(lost["path"], lost["reason"]) for lost in report["rejected"]]
-        )
+        # A library has several names, and its versioned one stands for them all.
+        rows = {
+            (lost["path"].partition(".so")[0], lost["reason"]): lost["path"] for lost in report["rejected"]
+        }
+        terminal.table(("PASSED OVER", "BECAUSE IT"), [(path, reason) for (_, reason), path in rows.items()])
     terminal.findings(report["findings"])
     if report["ok"]:
         terminal.line()

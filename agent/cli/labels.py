@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = Configuration(Loader(arguments.flags, plugin_options(), load_all=True)).loaded.settings
-    own: LabellerSettings = getattr(settings, "labeller")  # noqa: B009
+    own: LabellerSettings = settings.of_plugin("labeller")
     snapshot = anyio.run(diagnose, settings).snapshot
     machine = read_machine(Host(settings.host), own.machine_type_file, snapshot.cards)
     labels = describe(snapshot, machine, settings)

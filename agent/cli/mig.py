@@ -153,5 +153,5 @@ def _file(arguments: argparse.Namespace, settings: Settings) -> ConfigText | Non
 
 
 def _own(settings: Settings) -> MigSettings:
-    own: MigSettings = getattr(settings, "mig")  # noqa: B009
+    own: MigSettings = settings.of_plugin("mig")
     return own

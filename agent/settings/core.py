@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -196,6 +196,9 @@ class Settings(BaseSettings):
     injection: InjectionSettings = InjectionSettings()
     pause: PauseSettings = PauseSettings()
     readiness: ReadinessSettings = ReadinessSettings()
+
+    def of_plugin(self, name: str) -> Any:
+        return getattr(self, name)
 
     @property
     def host(self) -> Path:

@@ -9,7 +9,7 @@ from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
-AS_IN_THE_IMAGE = {"SSL_CERT_FILE": "/dev/null"}
+AS_IN_THE_IMAGE = {"SSL_CERT_FILE": "/dev/null", "MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 @asynccontextmanager

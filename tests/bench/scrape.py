@@ -9,7 +9,7 @@ import anyio
 
 from agent.sim.demo.process import AgentProcess
 from tests.bench.result import Result
-from tests.bench.rig import bare_node, proc_directories
+from tests.bench.rig import AS_IN_THE_IMAGE, bare_node, proc_directories
 
 GPUS, PARTS = 8, 7
 BATCHES, BATCH = 10, 1000
@@ -19,7 +19,9 @@ async def measure():
     layout = dict.fromkeys(range(GPUS), ("1g.10gb",) * PARTS)
     async with (
         bare_node(GPUS, mig=layout) as (node, kubelet),
-        AgentProcess(node.root, env={"MIG_STRATEGY": "single", "NODE_NAME": "gpu-node"}) as agent,
+        AgentProcess(
+            node.root, env=AS_IN_THE_IMAGE | {"MIG_STRATEGY": "single", "NODE_NAME": "gpu-node"}
+        ) as agent,
     ):
         await kubelet.offered(GPUS * PARTS)
         for gpu in node.gpus:

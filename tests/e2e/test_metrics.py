@@ -1,9 +1,6 @@
 """A real Prometheus scrapes the agent's pod, and runs the chart's alerts and dashboard."""
 
 import json
-import shutil
-
-import pytest
 
 from agent.plugins.metrics.fields import FIELDS
 from tests.e2e.harness.node import NAME as NODE
@@ -112,7 +109,7 @@ def test_prometheus_sees_pods_fills_the_dashboards_and_raises_alerts(node, sim, 
                 "get", "--raw", f"/api/v1/namespaces/{NAMESPACE}/pods/{agent.name}/proxy/metrics"
             )
             ours = [line for line in text.splitlines(keepends=True) if "DCGM_" not in line]
-            run(promtool(tools), "check", "metrics", stdin="".join(ours))
+            run(tools / "promtool", "check", "metrics", stdin="".join(ours))
 
         with subtests.test("an agent that is not Ready is still scraped"):
             sim("driver", "remove")
@@ -147,9 +144,5 @@ def test_promtool_accepts_the_rules_and_each_alert_fires_on_its_cause(tools, tmp
         )
     (tmp_path / "rules.json").write_text(json.dumps(rules))
     (tmp_path / "tests.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
-    run(promtool(tools), "check", "rules", tmp_path / "rules.json")
-    run(promtool(tools), "test", "rules", tmp_path / "tests.json")
-
-
-def promtool(tools):
-    return shutil.which(tools / "promtool") or shutil.which("promtool") or pytest.skip("needs promtool")
+    run(tools / "promtool", "check", "rules", tmp_path / "rules.json")
+    run(tools / "promtool", "test", "rules", tmp_path / "tests.json")

@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from agent.sim.demo.process import AgentProcess
+from agent.sim.kubelet import StandInKubelet
 from agent.sim.versions import DEFAULT as VERSION
 
 
@@ -140,3 +142,13 @@ def test_without_proc_and_sys_nvml_picks_the_version(node, doctor):
     report = doctor(node)
     assert (report["ok"], report["driver"]["version"], len(report["gpus"])) == (True, VERSION, 4)
     assert any("does not match the loaded module" in lost["reason"] for lost in report["rejected"])
+
+
+async def test_a_fault_that_the_agent_has_stored_is_a_fault_here_too(node, doctor):
+    async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root) as agent:
+        await kubelet.offered(4)
+        node.xid(2, 48)
+        store = node.root / "var/lib/gpu-node-agent/health.json"
+        await agent.status(lambda _: store.exists() and "xid-48" in store.read_text())
+    [finding] = doctor(node)["findings"]
+    assert (finding["code"], finding["device"]) == ("xid-48", node.gpus[2].uuid)

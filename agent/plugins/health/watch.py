@@ -7,7 +7,6 @@ import anyio
 import anyio.lowlevel
 
 from agent.host.kernel_log import PATH, KernelLog
-from agent.host.store import Store
 from agent.model import problems
 from agent.model.coordination import Requests
 from agent.model.holders import Holders
@@ -19,6 +18,7 @@ from agent.plugins.health.clear import obey_operator
 from agent.plugins.health.intake import Intake
 from agent.plugins.health.poll import Poller
 from agent.plugins.health.settings import HealthSettings
+from agent.plugins.health.stored import memory_store
 from agent.plugins.health.tell import Teller
 from agent.settings.core import Settings
 from agent.state.bus import Subscription
@@ -45,7 +45,7 @@ class _Watcher:
         self, context: Context[HealthSettings], to_tell: Subscription, to_read: Subscription
     ) -> None:
         self._context, self._to_tell, self._to_read = context, to_tell, to_read
-        self._store = Store(context.host, "health.json", Memory, context.state.findings.report)
+        self._store = memory_store(context.host, context.state.findings.report)
         self._stored, self._stored_at = self._store.load() or Memory(), monotonic()
         self._book = Book(self._stored, lambda signal: context.settings.rule(signal))
         self._teller = Teller(context, self._book)

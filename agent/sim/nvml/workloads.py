@@ -76,7 +76,10 @@ def memory_v2(call: Call, device: Device, info: Out) -> None:
 def _memory(device: Device) -> tuple[int, int, int, int]:
     """Total, reserved, free and used, in bytes."""
     total, reserved = device.gpu.memory_mib(device.mig)
-    used = sum(process.memory_mib for process in running(device.gpu, device.mig))
+    # The compute instances of one GPU instance share its memory.
+    siblings = [part for part in device.gpu.mig or () if device.mig and part.start == device.mig.start]
+    lists = [running(device.gpu, part) for part in siblings] or [running(device.gpu, None)]
+    used = sum(process.memory_mib for processes in lists for process in processes)
     return total * MIB, reserved * MIB, (total - reserved - used) * MIB, used * MIB
 
 
