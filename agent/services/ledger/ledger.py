@@ -37,7 +37,7 @@ class _Outdated:
 
 
 class Ledger:
-    def __init__(self, state: State, host: Host, nvml: Nvml) -> None:
+    def __init__(self, state: State, host: Host, nvml: Nvml, *, read_only: bool = False) -> None:
         self._state = state
         self._host = host
         self._nvml = nvml
@@ -45,7 +45,7 @@ class Ledger:
         self._recent: dict[Hold, float] = {}
         # A force-deleted pod leaves the checkpoint while it still runs. So entries are remembered, with the
         # time when they were first read, and those that have left it are stored.
-        self._store = Store(host, "holds.json", frozenset[Hold], state.findings.report)
+        self._store = Store(host, "holds.json", frozenset[Hold], None if read_only else state.findings.report)
         self._stored = self._store.load() or frozenset()
         self._remembered = dict.fromkeys(self._stored, -inf)
         self._live: set[Hold] = set()

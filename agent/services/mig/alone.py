@@ -40,7 +40,7 @@ async def workshop(settings: Settings, *, may_change: bool) -> AsyncIterator[Wor
             if not (snapshot := state.inventory.current).driver or not snapshot.gpus:
                 causes = [f"{cause.code}: {cause.message} {cause.fix}" for cause in snapshot.findings]
                 raise AgentError(causes[0] if causes else "This node has no NVIDIA GPU.")
-            yield Workshop(state, host, driver, Ledger(state, host, driver.nvml))
+            yield Workshop(state, host, driver, Ledger(state, host, driver.nvml, read_only=not may_change))
             tasks.cancel_scope.cancel()
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
