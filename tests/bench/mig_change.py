@@ -6,6 +6,7 @@ from time import perf_counter
 import anyio
 
 from agent.sim.apiserver import StandInApiServer
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess
 from tests.bench.result import Result
 from tests.bench.rig import bare_node
@@ -30,6 +31,7 @@ async def measure():
         async def nvml_seconds():
             return sum((await agent.metrics()).values("gpu_agent_nvml_duration_seconds_sum"))
 
+        stand_in_for_capability_nodes(node)
         await kubelet.offered(GPUS)
         for config, devices in [*CONFIGS.items()] * ROUNDS:
             await anyio.sleep(random.uniform(0.2, 0.7))  # at any phase of the agent's polling

@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 from contextlib import AsyncExitStack
 
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
 from tests.process.sharing.support import eventually
@@ -30,6 +31,7 @@ class Rig:
         self.kubelet = StandInKubelet(node.root)
         self.stack = AsyncExitStack()
         self._env = {}
+        stand_in_for_capability_nodes(node)
 
     def write(self, **layouts):
         def entry(index, devices):
@@ -62,6 +64,7 @@ class Rig:
     async def reboot(self):
         await self.kill()
         self.node.reboot()
+        stand_in_for_capability_nodes(self.node)
 
     def ask(self, config):
         self.api.set_labels({LABEL: config})

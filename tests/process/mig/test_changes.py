@@ -1,5 +1,6 @@
 """From a label to a layout, and what the Node says on the way."""
 
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from tests.process.mig.rig import BIG, MID, NEW, OLD, REASON, SECONDS, SMALL, STATE, STEPS
 from tests.process.sharing.support import eventually
 
@@ -111,6 +112,7 @@ async def test_after_a_reboot_or_reload_no_gpu_is_offered_before_it_has_its_layo
     rig.node.remove_driver()
     await rig.says("pending", "waiting for the driver")
     rig.node.install_driver("550.90.07")
+    stand_in_for_capability_nodes(rig.node)
     await is_restored()
 
     await rig.reboot()
