@@ -18,6 +18,7 @@ from agent.services.mig.configs import configs_for
 from agent.services.mig.journal import Order
 from agent.services.mig.plan import Reading, plan_node, read_node
 from agent.services.mig.procedure import Stage
+from agent.services.mig.profiles import KnownProfiles
 from agent.settings.core import Settings
 from agent.settings.document import ConfigText
 from agent.settings.flags import Flags
@@ -136,7 +137,8 @@ async def _planned(arguments: argparse.Namespace, settings: Settings) -> tuple[O
 async def _read(settings: Settings) -> tuple[Reading, Holders]:
     async with workshop(settings, may_change=False) as shop:
         holders = await shop.ledger.refresh()
-        reading = await read_node(shop.driver.nvml, shop.state.inventory.current.gpus, holders)
+        gpus = shop.state.inventory.current.gpus
+        reading = await read_node(shop.driver.nvml, gpus, holders, KnownProfiles(shop.host))
     if not reading.states:
         _require_every_gpu(reading)
     return reading, holders

@@ -255,3 +255,12 @@ def test_a_gpu_that_cannot_be_read_fails_the_plan(node, mig, gpu, shown):
     done = mig("plan", "all-balanced")
     assert (done.returncode, done.stdout) == (1, shown)
     assert "GPU 1 cannot be read" in done.stderr
+
+
+@pytest.mark.parametrize("command", [["list"], ["plan", "all-disabled"], ["export"]])
+def test_looking_stores_nothing_and_leaves_a_damaged_file_alone(mig, node, command):
+    folder = node.root / "var/lib/gpu-node-agent"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "holds.json").write_text("{")
+    assert mig(*command).returncode == 0
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"holds.json": "{"}

@@ -13,6 +13,7 @@ from agent.nvml.mig import read_mig
 from agent.nvml.process import NvmlError
 from agent.services.mig.configs import choose, configs_for
 from agent.services.mig.journal import GpuChange, Order
+from agent.services.mig.profiles import KnownProfiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Reading:
     """One sentence for each GPU that is left out."""
 
 
-async def read_node(nvml: Nvml, gpus: tuple[Gpu, ...], holders: Holders) -> Reading:
+async def read_node(nvml: Nvml, gpus: tuple[Gpu, ...], holders: Holders, known: KnownProfiles) -> Reading:
     held = {device for hold in holders.holds for device in hold.devices} | {
         p.device for p in holders.processes
     }
@@ -32,7 +33,7 @@ async def read_node(nvml: Nvml, gpus: tuple[Gpu, ...], holders: Holders) -> Read
             reading.states.append(await read_mig(nvml, gpu, held))
         except NvmlError as error:
             reading.unreadable.append(f"GPU {gpu.index} cannot be read: {error}.")
-    return reading
+    return Reading(known.complete(reading.states), reading.unreadable)
 
 
 def plan_node(order: Order, states: list[MigState]) -> dict[str, GpuChange]:

@@ -20,6 +20,7 @@ from agent.services.mig.audience import Audience, Outcome, Stage
 from agent.services.mig.executor import Executor, NeedsRebootError, StepError
 from agent.services.mig.journal import Change, GpuChange, Journal, Order
 from agent.services.mig.plan import plan_node, read_node
+from agent.services.mig.profiles import KnownProfiles
 from agent.services.mig.systemd import active_clients, switch_units, systemctl
 from agent.settings.mig import MigSettings
 from agent.state.shared import State
@@ -38,6 +39,7 @@ class Procedure:
         self._driver = driver
         self._ledger = ledger
         self._store = Store(host, "mig.json", Journal, state.findings.report)
+        self._profiles = KnownProfiles(host, state.findings.report)
         self._gpus_after: tuple[Gpu, ...] = ()
         self.journal = self._store.load() or Journal()
 
@@ -125,7 +127,7 @@ class Procedure:
                 gpus = state.inventory.current.gpus
                 if planned_on != self._premises():
                     planned_on = self._premises()
-                    reading = await read_node(self._driver.nvml, gpus, state.holders.current)
+                    reading = await read_node(self._driver.nvml, gpus, state.holders.current, self._profiles)
                     plan = plan_node(order, reading.states) if reading.states else {}
                     continue
                 if not plan:

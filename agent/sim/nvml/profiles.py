@@ -1,6 +1,6 @@
 """What MIG instances a GPU could have: profiles, placements, and the room that is left."""
 
-from agent.sim import mig
+from agent.sim import mig, versions
 from agent.sim.hardware import Profile
 from agent.sim.nvml import structs
 from agent.sim.nvml.calls import Call, Out, Wide, answers
@@ -10,17 +10,19 @@ from agent.sim.state import Gpu
 
 # Beyond these indices the driver says "invalid argument", and below them "not supported".
 _GPU_PROFILE_INDICES, _COMPUTE_PROFILE_INDICES = 10, 8
+# Up to this one, a GPU with MIG off tells no profiles.
+_LAST_SILENT_BRANCH = 535
 
 
 @answers("nvmlDeviceGetGpuInstanceProfileInfo")
 def gpu_profile(call: Call, gpu: Gpu, index: int, info: Out) -> None:
-    profile = _profile_at(gpu, index)
+    profile = _profile_at(call, gpu, index)
     info.put(structs.GPU_INSTANCE_PROFILE_INFO, profile.shape.id, False, *_figures(profile))
 
 
 @answers("nvmlDeviceGetGpuInstanceProfileInfoV")
 def versioned_gpu_profile(call: Call, gpu: Gpu, index: int, info: Out) -> None:
-    profile = _profile_at(gpu, index)
+    profile = _profile_at(call, gpu, index)
     fields = *_figures(profile), f"MIG {profile.name}".encode()
     info.put_versioned(
         {
@@ -90,7 +92,9 @@ def compute_slices(target: GpuInstance, profile_id: int) -> int:
     raise NvmlError(Code.NOT_SUPPORTED)
 
 
-def _profile_at(gpu: Gpu, index: int) -> Profile:
+def _profile_at(call: Call, gpu: Gpu, index: int) -> Profile:
+    if gpu.mig is None and versions.numbers(call.state.version)[0] <= _LAST_SILENT_BRANCH:
+        raise NvmlError(Code.NOT_SUPPORTED)
     for profile in profiles_of(gpu):
         if profile.shape.index == index:
             return profile

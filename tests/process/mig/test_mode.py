@@ -71,3 +71,19 @@ async def test_a_reboot_that_does_not_help_is_not_repeated(rig):
     await rig.offers_everything()
     assert rig.has(OFF)
     assert reboots(rig) == 1
+
+
+async def test_a_driver_that_tells_no_profiles_with_mig_off_gets_its_layout_back_after_a_reboot(make_rig):
+    rig = await make_rig(model="h100", gpus=1, driver="535.183.01")
+    rig.ask("all-3g.40gb")
+    await rig.start()
+    await rig.says("failed", "apply all-enabled first")
+    for config in ("all-enabled", "all-3g.40gb"):
+        rig.ask(config)
+        await rig.reaches(config)
+
+    await rig.reboot()
+    assert rig.has([None])
+    await rig.start()
+    await eventually(lambda: rig.has([["3g.40gb", "3g.40gb"]]))
+    await rig.offers_everything()
