@@ -83,7 +83,8 @@ async def test_bad_input_changes_nothing_and_recovers(rig):
         rig.write(old=OLD, new=NEW)
         await rig.reaches("new")
     assert rig.node.mig_calls() == calls
-    assert not rig.ever("Unhealthy")
+    # The GPU that was split may still have been on its old resource's list, which has a stream of its own.
+    assert not rig.ever("Unhealthy") & rig.devices
 
 
 async def test_a_bad_label_at_the_start_leaves_the_gpus_on_offer(rig):
