@@ -49,6 +49,12 @@ class Holders:
     blind_to: tuple[tuple[str | None, str], ...] = ()
     """What could not be read, for one GPU or (None) for all. Unknown means held."""
 
+    @property
+    def devices(self) -> set[str]:
+        """Those that a pod or a process is known to hold."""
+        allocated = {device for hold in self.holds for device in hold.devices}
+        return allocated | {process.device for process in self.processes}
+
     def of(self, gpu: str, devices: set[str]) -> list[str]:
         """Everything that keeps `devices`, which lie on `gpu`, from being free."""
         holders = [str(hold) for hold in self.holds if hold.devices & devices]

@@ -13,6 +13,7 @@ HOST_TOP = HostPath("/")
 STATE_DIR = HostPath("/var/lib/gpu-node-agent")
 RUN_DIR = HostPath("/run/gpu-node-agent")
 AGENT_LOCK = HostPath(f"{RUN_DIR}/lock")
+BOOT_ID = HostPath("/proc/sys/kernel/random/boot_id")
 
 
 def under(directory: str, *parts: str) -> HostPath:

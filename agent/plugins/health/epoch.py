@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from agent.host.tree import Host
+from agent.model.paths import BOOT_ID
 
 _MODULE = "/sys/module/nvidia"
 
@@ -24,7 +25,7 @@ class Epoch:
 def read_epoch(host: Host) -> Epoch:
     module, version = host.entry(_MODULE), host.text(f"{_MODULE}/version")
     return Epoch(
-        host.text("/proc/sys/kernel/random/boot_id") or None,
+        host.text(BOOT_ID) or None,
         f"{version}/{module.inode}" if module and version else None,
     )
 

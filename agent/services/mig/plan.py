@@ -24,9 +24,7 @@ class Reading:
 
 
 async def read_node(nvml: Nvml, gpus: tuple[Gpu, ...], holders: Holders, known: KnownProfiles) -> Reading:
-    held = {device for hold in holders.holds for device in hold.devices} | {
-        p.device for p in holders.processes
-    }
+    held = holders.devices
     reading = Reading([], [])
     for gpu in gpus:
         try:

@@ -13,6 +13,7 @@ from agent.model.devices import Gpu
 from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import NodeView
+from agent.model.paths import BOOT_ID
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.ledger.ledger import Ledger
 from agent.services.mig import handover
@@ -45,7 +46,7 @@ class Procedure:
 
     @property
     def boot_id(self) -> str:
-        return self._host.text("/proc/sys/kernel/random/boot_id")
+        return self._host.text(BOOT_ID)
 
     def remember(self, **changes: Any) -> bool:
         """True if it is on disk. A node that never uses MIG gets no file."""
@@ -158,9 +159,7 @@ class Procedure:
         return None
 
     def _premises(self) -> object:
-        holders = self._state.holders.current
-        held = {device for hold in holders.holds for device in hold.devices}
-        return self._state.inventory.current.gpus, held | {process.device for process in holders.processes}
+        return self._state.inventory.current.gpus, self._state.holders.current.devices
 
     async def _obstacle(self, plan: handover.Plan, shown: bool, audience: Audience) -> str | None:
         holders = handover.name_holders(self._state, plan)

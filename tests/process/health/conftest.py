@@ -2,17 +2,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
 
 QUICK = {"HEALTH__INTERVAL": "0.2", "HEALTH__HOLD": "0"}
-
-
-@pytest.fixture
-async def api(tmp_path_factory):
-    async with StandInApiServer(tmp_path_factory.mktemp("api")) as server:
-        yield server
 
 
 @pytest.fixture
