@@ -6,7 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 from agent.model import problems
 from agent.model.findings import Problem
@@ -74,6 +76,7 @@ def upstream_table():
 
 
 def problems_table():
+    areas = [import_module(f"{problems.__name__}.{area.name}") for area in iter_modules(problems.__path__)]
     rows = [
         [
             code(problem.code),
@@ -81,7 +84,8 @@ def problems_table():
             problem.meaning,
             problem.fix,
         ]
-        for problem in vars(problems).values()
+        for area in (problems, *areas)
+        for problem in vars(area).values()
         if isinstance(problem, Problem)
     ]
     return table(["Code", "Severity", "Meaning", "Fix"], rows)

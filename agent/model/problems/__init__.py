@@ -1,4 +1,4 @@
-"""Every problem that the agent can name. `docs/troubleshooting.md` is generated from this file."""
+"""Every problem that the agent can name. `docs/troubleshooting.md` is generated from this package."""
 
 from agent.model.findings import Problem, Severity
 
