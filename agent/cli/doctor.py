@@ -11,7 +11,7 @@ from agent.plugins.health.stored import stored_findings
 from agent.registry import plugin_options
 from agent.report import finding_report, node_report
 from agent.services.config.reload import Configuration
-from agent.services.diagnosis import diagnose
+from agent.services.diagnosis.look import diagnose
 from agent.settings.flags import add_flags
 from agent.settings.load import Loader
 

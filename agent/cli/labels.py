@@ -13,7 +13,7 @@ from agent.plugins.labeller.machine import read_machine
 from agent.plugins.labeller.settings import LabellerSettings
 from agent.registry import plugin_options
 from agent.services.config.reload import Configuration
-from agent.services.diagnosis import diagnose
+from agent.services.diagnosis.look import diagnose
 from agent.settings.flags import add_flags
 from agent.settings.load import Loader
 

@@ -14,7 +14,7 @@ import pytest
 
 from agent.host.pci import find_cards
 from agent.host.tree import Host
-from agent.services.diagnosis import diagnose
+from agent.services.diagnosis.look import diagnose
 from agent.services.driver.layouts import TRIPLET
 from agent.services.injection.plan import make_plan
 from agent.settings.core import Settings

@@ -8,7 +8,7 @@ from agent.host.tree import Host
 from agent.kube.patches import OWNED
 from agent.plugins.labeller.labels import describe
 from agent.plugins.labeller.machine import read_machine
-from agent.services.diagnosis import diagnose
+from agent.services.diagnosis.look import diagnose
 from agent.settings.core import Settings
 from tests.process.node.nvidia_labels import CASES, STRATEGIES
 
