@@ -7,6 +7,12 @@ import pytest
 
 from agent.kubelet.wire import cri_pb2 as cri
 from agent.kubelet.wire import device_plugin_pb2 as wire
+from agent.kubelet.wire import dra_health_v1_pb2 as health_v1
+from agent.kubelet.wire import dra_health_v1alpha1_pb2 as health_v1alpha1
+from agent.kubelet.wire import dra_v1_pb2 as dra_v1
+from agent.kubelet.wire import dra_v1beta1_pb2 as dra_v1beta1
+from agent.kubelet.wire import plugin_registration_pb2 as registration
+from agent.kubelet.wire import pod_resources_pb2 as pod_resources
 from agent.plugins.device_plugin.endpoint import socket_name
 
 
@@ -25,6 +31,20 @@ GRANT = {
     "nodes": [{"container_path": "/c", "host_path": "/h", "permissions": "rw"}],
     "annotations": {"A": "B"},
     "cdi_devices": [{"name": "n"}],
+}
+CLAIM = {"namespace": "s", "uid": "u", "name": "n"}
+PREPARED = {"request_names": ["r"], "pool_name": "p", "device_name": "d", "cdi_device_ids": ["c"]}
+HELD = {
+    "claim_name": "c",
+    "claim_namespace": "n",
+    "claim_resources": [{"driver_name": "r", "pool_name": "p", "device_name": "d", "share_id": "s"}],
+}
+SICK = {
+    "device": {"pool_name": "p", "device_name": "d"},
+    "health": "UNHEALTHY",
+    "last_updated_time": 7,
+    "health_check_timeout_seconds": 9,
+    "message": "m",
 }
 MESSAGES = [
     (
@@ -56,7 +76,39 @@ MESSAGES = [
     (cri.Identity(name="n", version="v"), field(2, "n") + field(3, "v")),
     (cri.StatusQuestion(verbose=True), integer(1, 1)),
     (cri.Report(details={"k": "v"}), field(2, field(1, "k"), field(2, "v"))),
+    (
+        registration.PluginInfo(type="t", name="n", endpoint="e", supported_versions=["v"]),
+        field(1, "t") + field(2, "n") + field(3, "e") + field(4, "v"),
+    ),
+    (registration.RegistrationStatus(plugin_registered=True, error="e"), integer(1, 1) + field(2, "e")),
+    (dra_v1.Device(share_id="s"), field(5, "s")),
+    (
+        pod_resources.PodList.Container(dynamic_resources=[HELD]),
+        field(5, field(2, "c"), field(3, "n"), field(4, *map(field, (2, 3, 4, 5), "rpds"))),
+    ),
 ]
+for dra in (dra_v1, dra_v1beta1):
+    MESSAGES += [
+        (dra.NodePrepareResourcesRequest(claims=[CLAIM]), field(1, *map(field, (1, 2, 3), "sun"))),
+        (dra.NodeUnprepareResourcesRequest(claims=[CLAIM]), field(1, *map(field, (1, 2, 3), "sun"))),
+        (
+            dra.NodePrepareResourcesResponse(claims={"u": {"devices": [PREPARED], "error": "e"}}),
+            field(1, field(1, "u"), field(2, field(1, *map(field, (1, 2, 3, 4), "rpdc")), field(2, "e"))),
+        ),
+        (
+            dra.NodeUnprepareResourcesResponse(claims={"u": {"error": "e"}}),
+            field(1, field(1, "u"), field(2, field(1, "e"))),
+        ),
+    ]
+for health in (health_v1, health_v1alpha1):
+    MESSAGES += [
+        (
+            health.NodeWatchResourcesResponse(devices=[SICK]),
+            field(
+                1, field(1, field(1, "p"), field(2, "d")), *map(integer, (2, 3, 4), (2, 7, 9)), field(5, "m")
+            ),
+        )
+    ]
 
 
 @pytest.mark.parametrize(("message", "encoded"), MESSAGES, ids=[type(m).__name__ for m, _ in MESSAGES])
@@ -65,7 +117,8 @@ def test_fields_have_the_kubelets_numbers_and_types(message, encoded):
 
 
 def test_methods_have_the_kubelets_names():
-    services = [*wire.DESCRIPTOR.services_by_name.values(), *cri.DESCRIPTOR.services_by_name.values()]
+    modules = wire, cri, registration, dra_v1, dra_v1beta1, health_v1, health_v1alpha1, pod_resources
+    services = [service for module in modules for service in module.DESCRIPTOR.services_by_name.values()]
     assert {method.full_name: method.server_streaming for s in services for method in s.methods} == {
         "v1beta1.Registration.Register": False,
         "v1beta1.DevicePlugin.GetDevicePluginOptions": False,
@@ -77,6 +130,15 @@ def test_methods_have_the_kubelets_names():
         "runtime.v1.RuntimeService.Status": False,
         "runtime.v1.RuntimeService.ListContainers": False,
         "runtime.v1.RuntimeService.ListPodSandbox": False,
+        "pluginregistration.Registration.GetInfo": False,
+        "pluginregistration.Registration.NotifyRegistrationStatus": False,
+        "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin.NodePrepareResources": False,
+        "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin.NodeUnprepareResources": False,
+        "k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin.NodePrepareResources": False,
+        "k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin.NodeUnprepareResources": False,
+        "v1.DRAResourceHealth.NodeWatchResources": True,
+        "v1alpha1.DRAResourceHealth.NodeWatchResources": True,
+        "v1.PodResourcesLister.List": False,
     }
 
 

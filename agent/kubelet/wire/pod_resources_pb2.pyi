@@ -22,12 +22,14 @@ class PodList(_message.Message):
         containers: _containers.RepeatedCompositeFieldContainer[PodList.Container]
         def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ..., containers: _Optional[_Iterable[_Union[PodList.Container, _Mapping]]] = ...) -> None: ...
     class Container(_message.Message):
-        __slots__ = ("name", "devices")
+        __slots__ = ("name", "devices", "dynamic_resources")
         NAME_FIELD_NUMBER: _ClassVar[int]
         DEVICES_FIELD_NUMBER: _ClassVar[int]
+        DYNAMIC_RESOURCES_FIELD_NUMBER: _ClassVar[int]
         name: str
         devices: _containers.RepeatedCompositeFieldContainer[PodList.Devices]
-        def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[PodList.Devices, _Mapping]]] = ...) -> None: ...
+        dynamic_resources: _containers.RepeatedCompositeFieldContainer[PodList.DynamicResource]
+        def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[PodList.Devices, _Mapping]]] = ..., dynamic_resources: _Optional[_Iterable[_Union[PodList.DynamicResource, _Mapping]]] = ...) -> None: ...
     class Devices(_message.Message):
         __slots__ = ("resource", "ids")
         RESOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +37,26 @@ class PodList(_message.Message):
         resource: str
         ids: _containers.RepeatedScalarFieldContainer[str]
         def __init__(self, resource: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    class DynamicResource(_message.Message):
+        __slots__ = ("claim_name", "claim_namespace", "claim_resources")
+        CLAIM_NAME_FIELD_NUMBER: _ClassVar[int]
+        CLAIM_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+        CLAIM_RESOURCES_FIELD_NUMBER: _ClassVar[int]
+        claim_name: str
+        claim_namespace: str
+        claim_resources: _containers.RepeatedCompositeFieldContainer[PodList.ClaimResource]
+        def __init__(self, claim_name: _Optional[str] = ..., claim_namespace: _Optional[str] = ..., claim_resources: _Optional[_Iterable[_Union[PodList.ClaimResource, _Mapping]]] = ...) -> None: ...
+    class ClaimResource(_message.Message):
+        __slots__ = ("driver_name", "pool_name", "device_name", "share_id")
+        DRIVER_NAME_FIELD_NUMBER: _ClassVar[int]
+        POOL_NAME_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+        SHARE_ID_FIELD_NUMBER: _ClassVar[int]
+        driver_name: str
+        pool_name: str
+        device_name: str
+        share_id: str
+        def __init__(self, driver_name: _Optional[str] = ..., pool_name: _Optional[str] = ..., device_name: _Optional[str] = ..., share_id: _Optional[str] = ...) -> None: ...
     PODS_FIELD_NUMBER: _ClassVar[int]
     pods: _containers.RepeatedCompositeFieldContainer[PodList.Pod]
     def __init__(self, pods: _Optional[_Iterable[_Union[PodList.Pod, _Mapping]]] = ...) -> None: ...
