@@ -12,7 +12,8 @@ from agent.settings.load import PluginOption
 from agent.settings.types import PluginSettings
 
 ENTRY_POINT_GROUP = "gpu_node_agent.plugins"
-BUILT_IN = ("device_plugin", "labeller", "health", "metrics", "mig")
+BUILT_IN = ("device_plugin", "labeller", "health", "metrics", "mig", "dra")
+_OFF_BY_DEFAULT = ("dra",)
 
 
 @cache
@@ -29,7 +30,10 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 def plugin_options() -> dict[str, PluginOption]:
-    return {name: PluginOption(True, partial(_settings_model, name)) for name in _entry_points()}
+    return {
+        name: PluginOption(name not in _OFF_BY_DEFAULT, partial(_settings_model, name))
+        for name in _entry_points()
+    }
 
 
 @cache

@@ -1,7 +1,7 @@
-"""Following one Node: list, then watch, and list again only after a failure."""
+"""Following this node's own objects: list, then watch, and list again only after a failure."""
 
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import anyio
 
@@ -10,7 +10,6 @@ from agent.kube.errors import ApiError
 from agent.model.backoff import Backoff
 from agent.model.node import Condition, NodeView
 
-_NODES = Target("nodes")
 _WATCH_SECONDS = (300, 600)
 # A watch that ends sooner than this did not work, whatever its status was.
 _STEADY_SECONDS = 5
@@ -18,19 +17,23 @@ SILENT_SECONDS = 150.0
 _GONE = 410
 
 
-class NodeWatch:
+class Watch:
+    """`on_objects` gets all objects that the selector matches, by name. It may raise ApiError."""
+
     def __init__(
         self,
         api: Api,
-        name: str,
-        on_node: Callable[[NodeView], None],
+        target: Target,
+        selector: str,
+        on_objects: Callable[[Mapping[str, Json]], None],
         on_error: Callable[[ApiError | None], None],
     ) -> None:
         self._api = api
-        self._name = name
-        self._selector = f"metadata.name={name}"
-        self._on_node = on_node
+        self._target = target
+        self._selector = selector
+        self._on_objects = on_objects
         self._on_error = on_error
+        self._objects: dict[str, Json] = {}
         self._version: str | None = None
         self._retry = Backoff(0.5, 30)
 
@@ -47,17 +50,16 @@ class NodeWatch:
             await anyio.sleep(self._retry.next())
 
     async def _list(self) -> str:
-        listing = await self._api.call("list", _NODES, fieldSelector=self._selector)
-        if not listing.get("items"):
-            raise self._missing("list")
-        self._on_node(view_of(listing["items"][0]))
+        listing = await self._api.call("list", self._target, fieldSelector=self._selector)
+        self._objects = {found["metadata"]["name"]: found for found in listing.get("items") or ()}
+        self._on_objects(self._objects)
         self._version = version = str(listing["metadata"]["resourceVersion"])
         return version
 
     async def _watch(self, version: str) -> None:
         seconds = random.randint(*_WATCH_SECONDS)
         async with self._api.watch(
-            _NODES, seconds, fieldSelector=self._selector, resourceVersion=version
+            self._target, seconds, fieldSelector=self._selector, resourceVersion=version
         ) as events:
             self._on_error(None)
             opened = anyio.current_time()
@@ -80,15 +82,29 @@ class NodeWatch:
 
     def _handle(self, kind: str, found: Json) -> None:
         if kind == "ERROR":
-            raise ApiError("watch", "nodes", found.get("message", ""), found.get("code"))
-        if kind == "DELETED":
-            raise self._missing("watch")
+            raise ApiError("watch", self._target.resource, found.get("message", ""), found.get("code"))
         self._version = found["metadata"]["resourceVersion"]
         if kind != "BOOKMARK":
-            self._on_node(view_of(found))
+            self._objects[found["metadata"]["name"]] = found
+            if kind == "DELETED":
+                del self._objects[found["metadata"]["name"]]
+            self._on_objects(self._objects)
 
-    def _missing(self, verb: str) -> ApiError:
-        return ApiError(verb, "nodes", f"there is no Node named {self._name}; check NODE_NAME", 404)
+
+class NodeWatch(Watch):
+    def __init__(
+        self,
+        api: Api,
+        name: str,
+        on_node: Callable[[NodeView], None],
+        on_error: Callable[[ApiError | None], None],
+    ) -> None:
+        def on_objects(nodes: Mapping[str, Json]) -> None:
+            if name not in nodes:
+                raise ApiError("list", "nodes", f"there is no Node named {name}; check NODE_NAME", 404)
+            on_node(view_of(nodes[name]))
+
+        super().__init__(api, Target("nodes"), f"metadata.name={name}", on_objects, on_error)
 
 
 def view_of(node: Json) -> NodeView:

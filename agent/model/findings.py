@@ -11,6 +11,13 @@ class Severity(StrEnum):
     INFO = "info"
 
 
+class GpuApi(StrEnum):
+    """The two ways in which pods get GPUs, by the names of their plugins."""
+
+    DEVICE_PLUGIN = "device_plugin"
+    DRA = "dra"
+
+
 @dataclass(frozen=True, slots=True)
 class Finding:
     code: str
@@ -22,6 +29,8 @@ class Finding:
     """The UUID of the GPU or MIG device concerned. None means the whole node."""
     withholds: bool = False
     """While this stands, `device` (or every device) is not on offer."""
+    api: GpuApi | None = None
+    """If set, only this API's devices are withheld."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +42,7 @@ class Problem:
     meaning: str
     fix: str
     withholds: bool = False
+    api: GpuApi | None = None
 
     def found(
         self,
@@ -50,6 +60,7 @@ class Problem:
             tuple(evidence),
             device,
             self.withholds,
+            self.api,
         )
 
 

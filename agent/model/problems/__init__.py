@@ -1,6 +1,6 @@
 """Every problem that the agent can name. `docs/troubleshooting.md` is generated from this package."""
 
-from agent.model.findings import Problem, Severity
+from agent.model.findings import GpuApi, Problem, Severity
 
 ERROR, WARNING, INFO = Severity.ERROR, Severity.WARNING, Severity.INFO
 
@@ -136,6 +136,7 @@ MIG_LAYOUT_INVALID = Problem(
     "The MIG strategy `single` needs every GPU split into instances of one profile.",
     "Give all GPUs the same MIG layout, or set MIG_STRATEGY=mixed.",
     withholds=True,
+    api=GpuApi.DEVICE_PLUGIN,
 )
 
 # Handing GPUs to containers
@@ -146,6 +147,7 @@ STRATEGY_NOT_HONOURED = Problem(
     "The container runtime ignores the chosen device list strategy, so pods would start without a GPU.",
     "Remove the device list strategy setting: `auto` works on every runtime.",
     withholds=True,
+    api=GpuApi.DEVICE_PLUGIN,
 )
 INJECTION_NOT_WRITTEN = Problem(
     "injection-not-written",
@@ -200,7 +202,7 @@ EXCLUDED = Problem(
 HANDOVER = Problem(
     "handover",
     INFO,
-    "A device is withheld until it is free, and then changes its name or sharing mode.",
+    "A device is withheld until it is free, and then changes its name, sharing mode or API.",
     "Wait for its holders to end, or undo the change.",
     withholds=True,
 )

@@ -1,0 +1,46 @@
+"""Claims and ResourceSlices."""
+
+from agent.model.findings import GpuApi, Problem, Severity
+
+DRA_API_MISSING = Problem(
+    "dra-api-missing",
+    Severity.ERROR,
+    "DRA is on, but the API server serves no version of resource.k8s.io that the agent knows.",
+    "Use Kubernetes 1.34, or on 1.32 and 1.33 turn on the DynamicResourceAllocation gate and its API group.",
+    withholds=True,
+    api=GpuApi.DRA,
+)
+DRA_NEEDS_CDI = Problem(
+    "dra-needs-cdi",
+    Severity.ERROR,
+    "The container runtime does not apply CDI, so no claim can be prepared.",
+    "Set enable_cdi = true in containerd's CRI section and restart it, or use containerd 2 or CRI-O.",
+)
+DRA_TAKEN = Problem(
+    "dra-taken",
+    Severity.WARNING,
+    "Another DRA driver serves gpu.nvidia.com on this node, so the agent waits.",
+    "Take NVIDIA's DRA driver off this node. Its pods keep running.",
+    withholds=True,
+    api=GpuApi.DRA,
+)
+DRA_HAS_NO_GPUS = Problem(
+    "dra-has-no-gpus",
+    Severity.INFO,
+    "DRA is on, but the device plugin has all GPUs.",
+    "Give DRA some with dra.devices or the Node's annotation gpu-node-agent/dra-devices, "
+    "or all with devicePlugin.enabled=false.",
+)
+DRA_FEATURE_OFF = Problem(
+    "dra-feature-off",
+    Severity.WARNING,
+    "A DRA setting needs a feature gate that is off in the cluster, so it has no effect.",
+    "Turn that gate on in the API server, the scheduler and the kubelet, or turn the setting off.",
+)
+CLAIM_LEFTOVER = Problem(
+    "claim-leftover",
+    Severity.WARNING,
+    "What was set up for a claim that has ended cannot be undone yet.",
+    "End the process that still uses the device. The agent keeps trying.",
+    withholds=True,
+)

@@ -1,0 +1,34 @@
+"""The DRA plugin's settings. The roles follow from them too."""
+
+import re
+
+from pydantic import Field, field_validator
+
+from agent.settings.sharing import Selector
+from agent.settings.types import PluginSettings
+
+_MIG_DEVICE = re.compile(r"MIG-.*|[0-9]+:[0-9]+")
+
+
+def names_mig_device(term: str) -> bool:
+    return bool(_MIG_DEVICE.fullmatch(term))
+
+
+class DraSettings(PluginSettings):
+    enabled: bool = Field(False, description="Run this plugin.")
+    devices: Selector = Field(
+        (), description="The GPUs that claims get while the device plugin is on too. It has the rest."
+    )
+    dynamic_mig: bool = Field(
+        False, description="Make a MIG instance for each claim. The MIG manager then leaves these GPUs alone."
+    )
+    share_memory: bool = Field(
+        False, description="Let separate claims share a GPU, each with part of its memory."
+    )
+
+    @field_validator("devices")
+    @classmethod
+    def _whole_gpus(cls, terms: tuple[str, ...]) -> tuple[str, ...]:
+        if part := next(filter(names_mig_device, terms), None):
+            raise ValueError(f"names the MIG device {part}, but a GPU belongs to one API whole. Name its GPU")
+        return terms
