@@ -1,14 +1,11 @@
 """One node serves every test. Each test finds it with no driver, agent, pods or labels, and with CDI on."""
 
-import shutil
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.harness import evidence
-from tests.e2e.harness.node import Node
+from tests.e2e.harness.node import running_node
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.shell import LAB, run
 from tests.e2e.harness.simulator import Simulator
@@ -40,20 +37,8 @@ def tools():
 
 @pytest.fixture(scope="session")
 def shared_node(tools):
-    # Not pytest's own directory: paths of sockets below that one get too long.
-    scratch = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))
-    node = Node(scratch / "node")
-    try:
-        with ThreadPoolExecutor() as pool:
-            images = pool.submit(run, LAB / "build-images", scratch / "images.tar")
-            node.up()
-            images.result()
-        node.load(scratch / "images.tar")
+    with running_node() as node:
         yield node
-    finally:
-        if node.state.exists():
-            node.down()
-        shutil.rmtree(scratch)
 
 
 @pytest.fixture

@@ -1,13 +1,36 @@
 """The lab's node: a machine to run commands on, and a cluster of one."""
 
 import json
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.e2e.harness.shell import LAB, run
 from tests.e2e.harness.waiting import eventually
 
 NAME = "gpu-node"
 PLAIN_RUNTIME = {"ENABLE_CDI": "true", "NVIDIA_RUNTIME": "", "DEFAULT_RUNTIME": "runc"}
+
+
+@contextmanager
+def running_node():
+    """A new one, with the images of this checkout."""
+    # Not pytest's own directory: paths of sockets below that one get too long.
+    scratch = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))
+    node = Node(scratch / "node")
+    try:
+        with ThreadPoolExecutor() as pool:
+            images = pool.submit(run, LAB / "build-images", scratch / "images.tar")
+            node.up()
+            images.result()
+        node.load(scratch / "images.tar")
+        yield node
+    finally:
+        if node.state.exists():
+            node.down()
+        shutil.rmtree(scratch)
 
 
 class Node:
