@@ -5,37 +5,26 @@ import json
 import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import anyio
 from aiohttp import web
 
 from agent.errors import AgentError
-from agent.sim.objects import Json, RefusalError, merged, patched_node
+from agent.sim.dra.group import ResourceGroup
+from agent.sim.dra.releases import GROUP
+from agent.sim.feed import Feed
+from agent.sim.objects import NOT_SERVED, Json, RefusalError, Request, merged, patched_node, selects
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 30
 _VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _PATH = re.compile(
-    r"/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/(?P<namespace>[^/]+))?"
+    r"/(?:api|apis/(?P<group>[^/]+))/(?P<version>[^/]+)(?:/namespaces/(?P<namespace>[^/]+))?"
     r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+))?(?P<part>/status|/eviction)?"
 )
-
-
-@dataclass(slots=True)
-class Request:
-    verb: str
-    resource: str
-    """As RBAC names it, such as `nodes/status`."""
-    namespace: str
-    name: str
-    query: dict[str, str]
-    body: Any
-    refused: int | None = None
 
 
 class StandInApiServer:
@@ -54,12 +43,12 @@ class StandInApiServer:
         self.evicted: list[str] = []
         """The names of pods whose eviction was granted. Ending them is up to the caller."""
         self._kubeconfig = directory / "kubeconfig"
-        self._watches: list[asyncio.Queue[Json | None]] = []
         self._changed = asyncio.Event()
         self._down = False
-        self._version = self._oldest = 1
+        self._feed = Feed(self._changed)
+        self.dra = ResourceGroup(name, lambda: self.pods, self._changed)
         metadata = {"name": name, "uid": f"uid-of-{name}", "resourceVersion": "1"}
-        self._history: list[Json] = [{"kind": "Node", "metadata": metadata, "spec": {}, "status": {}}]
+        self.node: Json = {"kind": "Node", "metadata": metadata, "spec": {}, "status": {}}
 
     async def __aenter__(self) -> Self:
         self._runner = web.ServerRunner(web.Server(self._serve, access_log=None, handler_cancellation=True))
@@ -87,10 +76,6 @@ class StandInApiServer:
     # What is so
 
     @property
-    def node(self) -> Json:
-        return self._history[-1]
-
-    @property
     def labels(self) -> dict[str, str]:
         return dict(self.node["metadata"].get("labels", {}))
 
@@ -112,7 +97,7 @@ class StandInApiServer:
 
     @property
     def open_watches(self) -> int:
-        return len(self._watches)
+        return len(self._feed.watches)
 
     def condition(self, kind: str = "GPUReady") -> Json:
         """Empty if the Node has none."""
@@ -163,36 +148,30 @@ class StandInApiServer:
         self._down = False
 
     def end_watches(self) -> None:
-        self._broadcast(None)
+        self._feed.end_watches()
+        self.dra.feed.end_watches()
 
     def bookmark(self) -> str:
         """Move the version on, as writes to other objects do, and tell the watches."""
-        self._version += 1
-        version = str(self._version)
-        self._broadcast({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": version}}})
-        return version
+        self.dra.feed.bookmark()
+        return self._feed.bookmark()
 
     def forget_history(self) -> None:
         """The watches end, and get 410 when they resume."""
-        self.end_watches()
-        self._version += 1
-        self._oldest = self._version
+        self._feed.forget()
+        self.dra.feed.forget()
 
     def _store(self, node: Json) -> None:
         if node != self.node:
-            self._version += 1
-            self._history.append(merged(node, {"metadata": {"resourceVersion": str(self._version)}}))
-            self._broadcast({"type": "MODIFIED", "object": self.node})
-
-    def _broadcast(self, event: Json | None) -> None:
-        for watch in self._watches:
-            watch.put_nowait(event)
-        self._changed.set()
+            self.node = self._feed.publish("MODIFIED", node)
 
     async def _serve(self, http: web.BaseRequest) -> web.StreamResponse:
         path = _PATH.fullmatch(http.path)
         if path is None:
-            return web.Response(status=404)
+            if self._down and http.transport:
+                http.transport.abort()
+            document = self.dra.discover(http.path)
+            return web.json_response(document) if document else web.Response(status=404)
         reading = "watch" if "watch" in http.query else "get" if path["name"] else "list"
         request = Request(
             _VERBS.get(http.method, reading),
@@ -201,6 +180,7 @@ class StandInApiServer:
             path["name"] or "",
             dict(http.query),
             await http.json() if http.can_read_body else None,
+            path["version"],
         )
         self.requests.append(request)
         self._changed.set()
@@ -211,39 +191,21 @@ class StandInApiServer:
             if (request.verb, request.resource) in self.forbidden:
                 raise RefusalError(403, f'User "agent" cannot {request.verb} resource "{request.resource}"')
             if (request.verb, request.resource) == ("watch", "nodes"):
-                return await self._watch(http, int(request.query["resourceVersion"]))
+                return await self._feed.serve(http, [self.node])
+            if path["group"] == GROUP:
+                if request.verb == "watch":
+                    return await self.dra.watch(http, request)
+                return web.json_response(self.dra.answer(request))
             return web.json_response(self._answer(request, http.content_type.removeprefix("application/")))
         except RefusalError as refusal:
             request.refused = refusal.code
             return web.json_response(refusal.status, status=refusal.code)
 
-    async def _watch(self, http: web.BaseRequest, since: int) -> web.StreamResponse:
-        queue = asyncio.Queue[Json | None]()
-        if since < self._oldest:
-            queue.put_nowait(
-                {"type": "ERROR", "object": RefusalError(410, "too old resource version").status}
-            )
-            queue.put_nowait(None)
-        for node in self._history:
-            if int(node["metadata"]["resourceVersion"]) > since:
-                queue.put_nowait({"type": "MODIFIED", "object": node})
-        self._watches.append(queue)
-        try:
-            response = web.StreamResponse()
-            await response.prepare(http)
-            with suppress(ConnectionResetError):  # the client has gone
-                while event := await queue.get():
-                    await response.write(json.dumps(event).encode() + b"\n")
-            return response
-        finally:
-            self._watches.remove(queue)
-            self._changed.set()
-
     def _answer(self, request: Request, content: str) -> Json:
         if request.verb == "list" and request.resource in ("nodes", "pods"):
             items = [self.node] if request.resource == "nodes" else self.pods
-            chosen = [item for item in items if _selects(request.query.get("fieldSelector", ""), item)]
-            return {"metadata": {"resourceVersion": str(self._version)}, "items": chosen}
+            chosen = [item for item in items if selects(request.query.get("fieldSelector", ""), item)]
+            return {"metadata": {"resourceVersion": str(self._feed.version)}, "items": chosen}
         if request.resource in ("nodes", "nodes/status") and request.name == self.name:
             if request.verb == "patch":
                 self._store(patched_node(self.node, request.resource, content, request.body))
@@ -255,12 +217,7 @@ class StandInApiServer:
             return {"kind": "Status", "status": "Success"}
         if request.resource in self.objects:
             return _answer_plainly(self.objects[request.resource], request)
-        raise RefusalError(404, "the server could not find the requested resource")
-
-
-def _selects(selector: str, item: Json) -> bool:
-    terms = (re.split("[.=]", term, maxsplit=2) for term in selector.split(",") if term)
-    return all(item.get(part, {}).get(key) == value for part, key, value in terms)
+        raise RefusalError(404, NOT_SERVED)
 
 
 def _answer_plainly(stored: dict[tuple[str, str], Json], request: Request) -> Json:

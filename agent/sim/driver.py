@@ -63,6 +63,7 @@ class Driver:
         """Unload the module, with all that it knew, and load this one."""
         for gpu in self.state.gpus:
             gpu.compute_mode = ComputeMode.DEFAULT
+            gpu.time_slice = 0
             gpu.health = gpu.health.after_reset()
             gpu.processes.clear()
             if self.state.module:  # The layout that a node is made with waits for its first module.

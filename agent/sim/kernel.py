@@ -17,6 +17,8 @@ def boot(tree: Tree, state: State) -> None:
         tree.write("/proc/sys/kernel/osrelease", f"{state.kernel}\n")
         _new_boot_id(tree, state)
     kmsg.start(tree, state)
+    for path, target in sysfs.gpu_links(state).items():
+        tree.link(path, target)
     show_bus(tree, state)
     show_modules(tree, state)
 
@@ -35,7 +37,7 @@ def show_modules(tree: Tree, state: State) -> None:
     links = sysfs.driver_links(state)
     for path, target in links.items():
         bindings.link(path, target)
-    bindings.remove(keep=set(links))
+    bindings.remove(keep={bindings.locate(path) for path in links})
     _make_only(tree.owned_by("devtmpfs"), list(devnodes.kernel_nodes(state)))
     if state.live:
         live.show_devices(procfs.devices(state))

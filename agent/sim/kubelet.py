@@ -1,4 +1,4 @@
-"""A stand-in for the kubelet's device manager, over the real sockets and the real protocol."""
+"""A stand-in for the kubelet's device and DRA managers, over the real sockets and the real protocol."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -14,6 +14,7 @@ from agent.errors import AgentError
 from agent.kubelet.sockets import CallError, connect, serve
 from agent.kubelet.wire import device_plugin_pb2 as wire
 from agent.kubelet.wire.device_plugin_grpc import DevicePluginStub, RegistrationBase
+from agent.sim.dra.manager import DraManager
 from agent.sim.pods import Admission, Pods
 
 GPU = "nvidia.com/gpu"
@@ -46,11 +47,12 @@ class StandInKubelet(RegistrationBase):
         self.directory = root / directory / "device-plugins"
         self.registrations: list[wire.Introduction] = []
         self.resources: dict[str, Connection] = {}
-        self._pods = Pods(root / directory)
+        self._changed = asyncio.Event()
+        self.dra = DraManager(root, root / directory, self._changed, self.until)
+        self._pods = Pods(root / directory, self.dra.prepared)
         self.admitted = self._pods.active
         self._stack = AsyncExitStack()
         self._watchers: set[asyncio.Task[None]] = set()
-        self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -67,6 +69,9 @@ class StandInKubelet(RegistrationBase):
         await self._stack.enter_async_context(serve(self.directory / "kubelet.sock", self))
         self._pods.socket.parent.mkdir(exist_ok=True)
         await self._stack.enter_async_context(serve(self._pods.socket, self._pods))
+        for directory in (self.dra.registry, self.dra.registry.with_name("plugins")):
+            directory.mkdir(exist_ok=True)
+        self._stack.push_async_callback(_end, asyncio.create_task(self.dra.run()))
 
     async def stop(self) -> None:
         await self._stack.aclose()
@@ -184,3 +189,8 @@ class StandInKubelet(RegistrationBase):
             connection.stub = DevicePluginStub(channel)
             await connection.stub.GetDevicePluginOptions(wire.Nothing())
             yield connection.stub
+
+
+async def _end(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

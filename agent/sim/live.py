@@ -14,7 +14,7 @@ from agent.sim import kmsg
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS, Platform
 from agent.sim.state import State
 from agent.sim.store import STATE_DIRECTORY
-from agent.sim.sysfs import PCI
+from agent.sim.sysfs import HIERARCHY, PCI, pcie_root
 from agent.sim.tree import Tree
 
 MARKER = Path("/run/gpu-agent-lab")
@@ -50,6 +50,7 @@ def cover_kernel(state: State) -> None:
     _mount(state, "/proc/devices", "--bind", str(_DEVICES))
     for directory in ("/proc/driver", "/sys/module", PCI):
         _mount_tmpfs(state, directory)
+    _make_room_for_pcie_roots(state)
     if os.path.isdir("/sys/class/dmi"):
         _mount_tmpfs(state, "/sys/class/dmi")
     else:
@@ -120,6 +121,17 @@ def _make_room_for_dmi(state: State) -> None:
     # The entries are relative links, which lead to the same devices from the copy.
     shutil.copytree("/sys/class", staged, symlinks=True, copy_function=lambda _, copy: Path(copy).touch())
     _mount(state, "/sys/class", "--bind", str(staged))
+
+
+def _make_room_for_pcie_roots(state: State) -> None:
+    """The kubelet needs the machine's own devices, so they are mounted into the directory that hides them."""
+    staged = _SCRATCH / "hierarchy"
+    staged.mkdir()
+    _mount_tmpfs(state, str(staged))
+    for name in set(os.listdir(HIERARCHY)) - set(map(pcie_root, state.gpus)):
+        (staged / name).mkdir()
+        _run("mount", "--bind", f"{HIERARCHY}/{name}", str(staged / name))
+    _mount(state, HIERARCHY, "--rbind", str(staged))
 
 
 def _mount_tmpfs(state: State, target: str) -> None:

@@ -1,14 +1,30 @@
-"""How an API server patches and checks a Node, as far as the agent can tell the difference."""
+"""How an API server selects, patches and checks objects, as far as the agent can tell the difference."""
 
 import re
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 Json = dict[str, Any]
 
+NOT_SERVED = "the server could not find the requested resource"
+
 _NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 _KEY = re.compile(rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_NAME}")
 _VALUE = re.compile(f"({_NAME})?")
+
+
+@dataclass(slots=True)
+class Request:
+    verb: str
+    resource: str
+    """As RBAC names it, such as `nodes/status`."""
+    namespace: str
+    name: str
+    query: dict[str, str]
+    body: Any
+    version: str = "v1"
+    refused: int | None = None
 
 
 class RefusalError(Exception):
@@ -23,6 +39,11 @@ class RefusalError(Exception):
 
 def is_valid_label(key: str, value: str) -> bool:
     return bool(_KEY.fullmatch(key) and _VALUE.fullmatch(value))
+
+
+def selects(selector: str, item: Json) -> bool:
+    terms = (re.split("[.=]", term, maxsplit=2) for term in selector.split(",") if term)
+    return all(item.get(part, {}).get(key) == value for part, key, value in terms)
 
 
 def merged(target: Any, patch: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import shutil
 from base64 import b64encode
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,6 +14,7 @@ from grpclib.server import Stream
 from agent.kubelet.wire.device_plugin_pb2 import Grant
 from agent.kubelet.wire.pod_resources_grpc import PodResourcesListerBase
 from agent.kubelet.wire.pod_resources_pb2 import PodList, PodQuestion
+from agent.sim.dra.claims import Claim
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +32,8 @@ class Admission:
 
 
 class Pods(PodResourcesListerBase):
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, claims: Mapping[str, Claim]) -> None:
+        self._claims = claims
         self.active: list[Admission] = []
         self.socket = directory / "pod-resources/kubelet.sock"
         self._checkpoint = directory / "device-plugins/kubelet_internal_checkpoint"
@@ -79,4 +82,21 @@ class Pods(PodResourcesListerBase):
                 container = pods[admission.uid].containers.add(name=admission.container)
                 for id_ in admission.ids:
                     container.devices.add(resource=admission.resource, ids=[id_])
+        for claim in self._claims.values():
+            for name in claim.pods:
+                _show_claim(listing, name, claim)
         await stream.send_message(listing)
+
+
+def _show_claim(listing: PodList, name: str, claim: Claim) -> None:
+    same = (pod for pod in listing.pods if (pod.namespace, pod.name) == (claim.namespace, name))
+    pod = next(same, None) or listing.pods.add(name=name, namespace=claim.namespace)
+    container = pod.containers[0] if pod.containers else pod.containers.add(name="main")
+    shown = container.dynamic_resources.add(claim_name=claim.name, claim_namespace=claim.namespace)
+    for result in claim.results:
+        shown.claim_resources.add(
+            driver_name=result["driver"],
+            pool_name=result["pool"],
+            device_name=result["device"],
+            share_id=result.get("shareID"),
+        )

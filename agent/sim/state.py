@@ -85,6 +85,7 @@ class Gpu:
     serials: int = field(default=0, compare=False)
     resets: int = field(default=0, compare=False)
     compute_mode: int = ComputeMode.DEFAULT
+    time_slice: int = 0  # From 0 to 3: default, short, medium, long.
     processes: list[GpuProcess] = field(default_factory=list)
     telemetry: Telemetry = field(default_factory=Telemetry)
     given_name: str | None = None

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from agent.sim import devnodes
 from agent.sim.hardware import NVIDIA
 from agent.sim.platforms import DRIVER_CONTAINER, PLATFORMS
-from agent.sim.state import State
+from agent.sim.state import Gpu, State
 from agent.sim.topology import switch_bus_id
 
 PCI = "/sys/bus/pci/devices"
+HIERARCHY = "/sys/devices"
 PRODUCT_NAME = "/sys/class/dmi/id/product_name"
 
 _CONTROLLER_3D, _OTHER_BRIDGE = 0x030200, 0x068000
@@ -57,6 +58,19 @@ def pci_files(state: State) -> dict[str, str | bytes]:
         }
         files |= {f"{PCI}/{device.bus_id}/{name}": content for name, content in attributes.items()}
     return files
+
+
+def pcie_root(gpu: Gpu) -> str:
+    """Each PCIe switch hangs on a root complex of its own."""
+    return f"pci0000:{0x16 + 0x1C * gpu.pcie_switch:02x}"
+
+
+def gpu_links(state: State) -> dict[str, str]:
+    links = {}
+    for gpu in state.gpus:
+        port = pcie_root(gpu).removeprefix("pci") + ":01.0"
+        links[f"{PCI}/{gpu.bus_id}"] = f"../../../devices/{pcie_root(gpu)}/{port}/{gpu.bus_id}"
+    return links
 
 
 def driver_links(state: State) -> dict[str, str]:

@@ -109,7 +109,7 @@ class Tree:
         """Make these the owner's only files. Those that do not change are left alone."""
         for path, content in files.items():
             self.write(path, content)
-        self.remove(keep={self._locate(path) for path in files})
+        self.remove(keep={self.locate(path) for path in files})
 
     def remove(self, keep: Container[str] = ()) -> None:
         """Take back what this owner made. A directory that others have put files in stays."""
@@ -144,12 +144,13 @@ class Tree:
         self._state.owners = dict.fromkeys(self._state.owners, self._owner)
         self.remove()
 
-    def _locate(self, path: str) -> str:
+    def locate(self, path: str) -> str:
+        """With every link followed but the last."""
         parent, _, name = path.rpartition("/")
         return f"{self.directory(parent)}/{name}"
 
     def _prepare(self, path: str) -> str:
-        resolved = self._locate(path)
+        resolved = self.locate(path)
         local = self._root + resolved
         replaces_original = self._state.live and resolved not in self._state.owners
         self._claim(resolved)

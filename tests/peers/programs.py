@@ -11,6 +11,7 @@ ENTER_NODE = """
 root=$1; shift
 mount --bind "$root/proc/driver" /proc/driver
 mount --bind "$root/sys/bus/pci/devices" /sys/bus/pci/devices
+mount --bind "$root/sys/devices" /sys/devices
 mount --bind "$root/var/lib" /var/lib
 """
 # A kernel may have no /proc/modules to mount on, so /proc is rebuilt from links.

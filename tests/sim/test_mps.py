@@ -84,3 +84,14 @@ def test_daemons_belong_to_one_node_and_end_with_it(control, make_node):
     assert control()[0] == 0
     control.node.destroy()
     until(lambda: not control.node.mps_daemons())
+
+
+def test_one_daemon_serves_several_gpus_and_mig_devices(make_node):
+    control = Control(make_node(gpus=2, mig={0: ["1g.5gb"]}))
+    devices = [control.node.gpus[1].uuid, control.node.gpus[0].mig[0].uuid]
+    control.environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    assert control("-d") == (0, "")
+    limits = (f"set_default_device_pinned_mem_limit {uuid} {n}G\n" for n, uuid in enumerate(devices, 1))
+    assert control(say="".join(limits)) == (0, "")
+    [daemon] = control.node.mps_daemons()
+    assert (daemon.devices, daemon.memory_limits_mib) == (devices, {0: 1024, 1: 2048})

@@ -7,11 +7,24 @@
 
 enum { BAD_USAGE = 2, NOT_FOUND = 6, IN_USE = 19, LIBRARY_NOT_FOUND = 12, FAILED = 255 };
 
+static const char *const time_slices[] = {"Default", "Short", "Medium", "Long"};
+static const char *const compute_modes[] = {"Default", "Exclusive_Thread", "Prohibited", "Exclusive_Process"};
+
 static void *load(const char *soname) {
     void *library = dlopen(soname, RTLD_NOW);
     if (library && dlsym(library, "gpuSimDriverVersion")) return library;
     fprintf(stderr, "nvidia-smi: %s\n", library ? "this is not the simulator's driver" : dlerror());
     exit(LIBRARY_NOT_FOUND);
+}
+
+static void *initialised(void) {
+    void *nvml = load("libnvidia-ml.so.1");
+    const char *(*explain)(int) = dlsym(nvml, "nvmlErrorString");
+    int (*init)(void) = dlsym(nvml, "nvmlInit_v2");
+    int code = init();
+    if (!code) return nvml;
+    fprintf(stderr, "Failed to initialize NVML: %s\n", explain(code));
+    exit(code < FAILED ? code : FAILED);
 }
 
 static void describe(const char *soname) {
@@ -57,26 +70,41 @@ static int find_gpu(void *nvml, const char *id, void **gpu) {
     return (strchr(id, ':') ? by_bus_id : by_uuid)(id, gpu);
 }
 
-static int reset_gpus(char *ids) {
-    void *nvml = load("libnvidia-ml.so.1"), *gpu;
+/* Calls `function` with `value` for each GPU named. `verb` says what that does to a GPU. */
+static int change_gpus(char *ids, const char *function, unsigned value, const char *verb) {
+    void *nvml = initialised(), *gpu;
     const char *(*explain)(int) = dlsym(nvml, "nvmlErrorString");
-    int (*init)(void) = dlsym(nvml, "nvmlInit_v2");
-    int (*reset)(void *) = dlsym(nvml, "gpuSimResetGpu");
+    int (*change)(void *, unsigned) = dlsym(nvml, function);
 
     int code, worst = 0;
-    if ((code = init())) {
-        fprintf(stderr, "Failed to initialize NVML: %s\n", explain(code));
-        return code < FAILED ? code : FAILED;
-    }
     for (char *id; (id = strsep(&ids, ","));) {
-        if ((code = *id ? find_gpu(nvml, id, &gpu) : BAD_USAGE) || (code = reset(gpu))) {
-            printf("GPU %s could not be reset: %s\n", id, code == IN_USE ? "In use by another client" : explain(code));
+        if ((code = *id ? find_gpu(nvml, id, &gpu) : BAD_USAGE) || (code = change(gpu, value))) {
+            printf("GPU %s could not be %s: %s\n", id, verb, code == IN_USE ? "In use by another client" : explain(code));
             worst = code < FAILED && code != IN_USE ? code : FAILED;
         } else {
-            printf("GPU %s was successfully reset.\n", id);
+            printf("GPU %s was successfully %s.\n", id, verb);
         }
     }
     return worst;
+}
+
+static int list_time_slices(char *ids) {
+    void *nvml = initialised(), *gpu;
+    int (*get)(void *, unsigned *) = dlsym(nvml, "gpuSimGetTimeSlice");
+    for (char *id; (id = strsep(&ids, ","));) {
+        unsigned length;
+        int code;
+        if ((code = find_gpu(nvml, id, &gpu)) || (code = get(gpu, &length))) return code < FAILED ? code : FAILED;
+        printf("GPU %s: Timeslice %s\n", id, time_slices[length]);
+    }
+    return 0;
+}
+
+/* A value may be given by its name or by its number. -1 if the word is neither. */
+static int chosen(const char *word, const char *const names[4]) {
+    for (int number = 0; number < 4; number++)
+        if (strcasecmp(word, names[number]) == 0 || (word[0] == '0' + number && !word[1])) return number;
+    return -1;
 }
 
 static int is(const char *word, const char *option, const char *long_option) {
@@ -90,8 +118,22 @@ int main(int argc, char **argv) {
         describe("libcuda.so.1");
         return 0;
     }
-    if (argc == 4 && is(argv[1], "-r", "--gpu-reset") && is(argv[2], "-i", "--id")) return reset_gpus(argv[3]);
-    if (argc == 4 && is(argv[3], "-r", "--gpu-reset") && is(argv[1], "-i", "--id")) return reset_gpus(argv[2]);
-    fputs("usage: nvidia-smi [-L | --version | -r -i GPU,...]    (simulated)\n", stderr);
+    int policy = strcmp(argv[1], "compute-policy") == 0, value;
+    char *ids = NULL, *option = "", *word = NULL;
+    for (char **next = argv + 1 + policy; *next; next++) {
+        if (is(*next, "-i", "--id") && next[1]) ids = *++next;
+        else if (!*option) option = *next;
+        else if (!word) word = *next;
+        else option = "too many";
+    }
+    if (ids && !policy && !word && is(option, "-r", "--gpu-reset")) return change_gpus(ids, "gpuSimResetGpu", 0, "reset");
+    if (ids && !policy && word && is(option, "-c", "--compute-mode") && (value = chosen(word, compute_modes)) >= 0)
+        return change_gpus(ids, "nvmlDeviceSetComputeMode", value, "set");
+    if (ids && policy && word && strcmp(option, "--set-timeslice") == 0 && (value = chosen(word, time_slices)) >= 0)
+        return change_gpus(ids, "gpuSimSetTimeSlice", value, "set");
+    if (ids && policy && !word && is(option, "-l", "--list")) return list_time_slices(ids);
+    fputs("usage: nvidia-smi [-L | --version]    (simulated)\n"
+          "       nvidia-smi -i GPU,... (-r | -c MODE)\n"
+          "       nvidia-smi compute-policy -i GPU,... (-l | --set-timeslice N)\n", stderr);
     return BAD_USAGE;
 }

@@ -1,5 +1,6 @@
 """What a GPU or a MIG device says about itself."""
 
+from agent.sim import versions
 from agent.sim.choices import NAME_BYTES
 from agent.sim.hardware import NVIDIA
 from agent.sim.nvml import structs
@@ -9,6 +10,7 @@ from agent.sim.nvml.handles import Device
 from agent.sim.state import Gpu
 
 _BRAND_NVIDIA = 14
+_HMM = 1
 _NOT_VIRTUALISED = 0
 
 
@@ -73,10 +75,17 @@ def virtualisation_mode(call: Call, gpu: Gpu, mode: Out) -> None:
     mode.put_uint(_NOT_VIRTUALISED)
 
 
-@answers("nvmlDeviceGetNumaNodeId", "nvmlDeviceGetAddressingMode")
-def coherent_memory_only(call: Call, gpu: Gpu) -> None:
-    """These describe GPU memory that the CPU addresses. The NUMA node of a PCIe GPU is in sysfs."""
+@answers("nvmlDeviceGetNumaNodeId")
+def coherent_memory_node(call: Call, gpu: Gpu) -> None:
+    """This describes GPU memory that the CPU addresses. The NUMA node of a PCIe GPU is in sysfs."""
     raise NvmlError(Code.NOT_SUPPORTED)
+
+
+@answers("nvmlDeviceGetAddressingMode")
+def addressing_mode(call: Call, gpu: Gpu, mode: Out) -> None:
+    if versions.numbers(call.request.version) < (580,):
+        raise NvmlError(Code.NOT_SUPPORTED)
+    mode.put_versioned({1: (structs.ADDRESSING_MODE, (_HMM,))})
 
 
 @answers("nvmlDeviceGetMemoryAffinity")

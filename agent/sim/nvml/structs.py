@@ -7,6 +7,7 @@ INT = Struct("i")
 ULONGLONG = Struct("Q")
 HANDLE = Struct("P")
 
+ADDRESSING_MODE = Struct("2I")
 PCI_INFO = Struct("16s5I32s")
 MEMORY = Struct("3Q")
 MEMORY_V2 = Struct("I4Q")

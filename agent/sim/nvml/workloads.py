@@ -36,6 +36,21 @@ def set_compute_mode(call: Call, gpu: Gpu, mode: int) -> None:
         state.gpu(gpu.index).compute_mode = mode
 
 
+@answers("gpuSimGetTimeSlice")
+def time_slice(call: Call, gpu: Gpu, length: Out) -> None:
+    """This and the next are for `nvidia-smi compute-policy`. NVML has no public functions for it."""
+    length.put_uint(gpu.time_slice)
+
+
+@answers("gpuSimSetTimeSlice")
+def set_time_slice(call: Call, gpu: Gpu, length: int) -> None:
+    if gpu.mig is not None:
+        raise NvmlError(Code.NOT_SUPPORTED)
+    call.require_root()
+    with call.store.edit() as state:
+        state.gpu(gpu.index).time_slice = length
+
+
 @answers(*_KIND_BY_CALL)
 def processes(call: Call, device: Device, count: Out, array: Wide) -> None:
     instances = {mig.uuid: (mig.gpu_instance, mig.compute_instance) for mig in device.gpu.mig or ()}
