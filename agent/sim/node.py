@@ -10,12 +10,14 @@ from typing import Self
 from agent.errors import AgentError, UsageError
 from agent.sim import daemon, devnodes, elf, kernel, mps, topology, userspace, versions
 from agent.sim import live as lab
-from agent.sim.choices import gpu_name, one_of
+from agent.sim.choices import gpu_name, member, one_of
 from agent.sim.controls.health import HealthControls
 from agent.sim.controls.mig import MigControls
 from agent.sim.controls.telemetry import TelemetryControls
 from agent.sim.controls.units import UnitControls
 from agent.sim.controls.workloads import WorkloadControls
+from agent.sim.cuda.calls import FUNCTIONS
+from agent.sim.cuda.codes import Result
 from agent.sim.driver import Driver
 from agent.sim.layouts import laid_out
 from agent.sim.nvml import HANDLERS
@@ -167,7 +169,7 @@ class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, Work
                 raise AgentError(f"module nvidia is in use: NVML is initialised in process {holders}.")
             driver.replace_module(None)
 
-    # Faults of NVML itself
+    # Faults of NVML and CUDA. A CUDA call is struck only by its name
 
     def hang(self, index: int | None = None, call: str | None = None) -> None:
         """Calls block until the fault is cleared. None stands for any GPU, or for any call."""
@@ -178,8 +180,14 @@ class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, Work
         self._add(Fault("crash", index, call and _checked_call(call)))
 
     def fail(self, call: str | None, code: int | str, index: int | None = None) -> None:
-        """Calls return an NVML code, given by number or by a name such as NOT_SUPPORTED."""
+        """Calls return a code, given by number or by a name such as NOT_SUPPORTED."""
+        if call and call.startswith("cu") and not str(code).isdecimal():
+            code = member(str(code).upper().removeprefix("CUDA_ERROR_").lower(), Result, "CUDA code")
         self._add(Fault("fail", index, call and _checked_call(call), checked_code(code)))
+
+    def miscompute(self, index: int) -> None:
+        """Each kernel on this GPU gets one bit wrong, and CUDA reports no error."""
+        self._add(Fault("miscompute", index, "cuLaunchKernel"))
 
     def stop_daemon(self) -> None:
         """Calls fail until the node is opened again."""
@@ -229,7 +237,11 @@ class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, Work
 
 
 def _checked_call(call: str) -> str:
-    return one_of(family(call), sorted({family(name) for name in HANDLERS}), "NVML function")
+    return one_of(
+        family(call),
+        sorted({family(name) for name in (*HANDLERS, *FUNCTIONS)}),
+        "NVML function" if call[:2] != "cu" else "CUDA function",
+    )
 
 
 def _checked_clique(clique: str | None, gpus: list[Gpu]) -> str | None:

@@ -1,6 +1,8 @@
 """Processes on a GPU: made up in a scratch tree, and real ones on a live node."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from agent.sim.state import Gpu, GpuProcess, MigDevice, State
 from agent.sim.tree import Tree
@@ -19,13 +21,38 @@ CGROUPS = {
 }
 _NO_POD = "0::/system.slice/job.service\n"
 _COMM_BYTES = 15
+_CONTEXT_MIB = 300
+
+
+@dataclass
+class Presence:
+    """A CUDA context, which shows as a process for as long as this is kept."""
+
+    gpu: int
+    process: GpuProcess
+
+
+# Only the daemon has any: NVML sees them, and the controls do not.
+_contexts = WeakValueDictionary[int, Presence]()
+
+
+def appear(pid: int, gpu: Gpu, mig: MigDevice | None) -> Presence:
+    uuid = mig.uuid if mig else None
+    process = GpuProcess(pid, "compute", _CONTEXT_MIB, 0, uuid, "", "", started=start_time(pid))
+    presence = Presence(gpu.index, process)
+    _contexts[id(presence)] = presence
+    return presence
 
 
 def running(gpu: Gpu, mig: MigDevice | None = None) -> list[GpuProcess]:
     """Those of one MIG device, or all of the GPU's."""
+    contexts = (reference() for reference in _contexts.valuerefs())
     return [
         process
-        for process in gpu.processes
+        for process in (
+            *gpu.processes,
+            *(each.process for each in contexts if each and each.gpu == gpu.index),
+        )
         if (mig is None or process.mig == mig.uuid)
         and (process.started is None or process.started == start_time(process.pid))
     ]

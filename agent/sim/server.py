@@ -6,20 +6,26 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from agent.sim import systemd
+from agent.sim.cuda.calls import FUNCTIONS, Cuda
 from agent.sim.daemon import STOP, WAKE
 from agent.sim.driver import Driver
 from agent.sim.nvml.calls import Call, Process
 from agent.sim.nvml.codes import Code
 from agent.sim.nvml.events import wake_waiters
-from agent.sim.nvml.system import initialise_cuda
 from agent.sim.nvml.wire import Caller, Request
 from agent.sim.store import Follower, Store
 
 _LOOK_FOR_NODE_SECONDS = 0.5
+
+
+@dataclass
+class _Client(Process):
+    cuda: Cuda = field(default_factory=Cuda)
 
 
 class Server:
@@ -27,7 +33,7 @@ class Server:
         self._store = store
         self._follower = Follower(store)
         # Connections keep their process alive, so what it left behind goes with the last of them.
-        self._processes: WeakValueDictionary[int, Process] = WeakValueDictionary()
+        self._processes: WeakValueDictionary[int, _Client] = WeakValueDictionary()
 
     def serve(self, listener: socket.socket, lock: int) -> None:
         listener.settimeout(_LOOK_FOR_NODE_SECONDS)
@@ -36,10 +42,10 @@ class Server:
             with suppress(TimeoutError):
                 connection, _ = listener.accept()
                 caller = Caller(connection)
-                process = self._processes.setdefault(caller.pid, Process())
+                process = self._processes.setdefault(caller.pid, _Client())
                 threading.Thread(target=self._attend, args=(connection, caller, process), daemon=True).start()
 
-    def _attend(self, connection: socket.socket, caller: Caller, process: Process) -> None:
+    def _attend(self, connection: socket.socket, caller: Caller, process: _Client) -> None:
         with connection, suppress(ConnectionError):
             while True:
                 request = caller.next_request()
@@ -52,10 +58,10 @@ class Server:
                     code = Code.UNKNOWN
                 caller.finish(code)
 
-    def _answer(self, request: Request, caller: Caller, process: Process) -> int:
+    def _answer(self, request: Request, caller: Caller, process: _Client) -> int:
         match request.call.split(" ", 1):
-            case ["cuInit"]:
-                return initialise_cuda(Call(request, caller, process, self._follower))
+            case [name] if name in FUNCTIONS:
+                return process.cuda.answer(Call(request, caller, process, self._follower))
             case [name] if name == WAKE:
                 wake_waiters()
                 return Code.SUCCESS

@@ -160,7 +160,7 @@ class Installation:
 class Fault:
     """Strikes the calls that match; None matches any."""
 
-    kind: Literal["hang", "crash", "fail"]
+    kind: Literal["hang", "crash", "fail", "miscompute"]
     gpu: int | None
     call: str | None
     code: int = 0

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 
 from agent.errors import AgentError
+from agent.sim.cuda import calls as cuda
+from agent.sim.cuda.codes import Result
 from agent.sim.nvml import RELAYED
 from agent.sim.nvml.codes import MESSAGES
 
@@ -65,6 +67,8 @@ def _sources() -> dict[str, str]:
     return {
         **{path.name: path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))},
         "calls.inc": "".join(f"CALL({name})\n" for name in RELAYED),
+        "cuda-calls.inc": "".join(f"CALL({name})\n" for name in cuda.RELAYED),
+        "cuda-errors.inc": "".join(f'NAME({code}, "CUDA_ERROR_{code.name}")\n' for code in Result),
         "messages.inc": "".join(f'MESSAGE({code}, "{text}")\n' for code, text in MESSAGES.items()),
     }
 

@@ -47,7 +47,8 @@ def configure_fault(parser: argparse.ArgumentParser) -> None:
     fail.add_argument("code", metavar="CODE", help="a number, or a name such as NOT_SUPPORTED")
     for child in (hang, crash, fail):
         child.add_argument("--gpu", type=int, help="only calls for this GPU")
-        child.add_argument("--call", metavar="FUNCTION", help="only this function, such as nvmlDeviceGetName")
+        child.add_argument("--call", metavar="FUNCTION", help="only this NVML or CUDA function")
+    add_gpu(kind("miscompute", "A GPU's kernels give wrong results, with no error"))
     fail_mig = kind("fail-mig", "One of the coming calls that change MIG returns an error")
     hang_mig = kind("hang-mig", "One of the coming calls that change MIG blocks")
     for child in (fail_mig, hang_mig):
@@ -87,6 +88,8 @@ def fault(arguments: argparse.Namespace) -> None:
             node.crash(arguments.gpu, arguments.call)
         case "fail":
             node.fail(arguments.call, arguments.code, arguments.gpu)
+        case "miscompute":
+            node.miscompute(arguments.gpu)
         case "fail-mig":
             node.fail_mig_call(arguments.nth, arguments.code, onwards=arguments.onwards)
         case "hang-mig":

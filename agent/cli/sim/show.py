@@ -90,7 +90,8 @@ def _ailments(gpu: Gpu) -> list[str]:
 
 
 def _describe_fault(fault: Fault) -> str:
-    effect = {"hang": "hangs", "crash": "crashes", "fail": f"returns {fault.code}"}[fault.kind]
+    effects = {"hang": "hangs", "crash": "crashes", "miscompute": "computes wrongly"}
+    effect = effects.get(fault.kind, f"returns {fault.code}")
     return f"{fault.call or 'every call'}{'' if fault.gpu is None else f' for GPU {fault.gpu}'} {effect}"
 
 

@@ -109,7 +109,7 @@ class Call:
             return Code.FUNCTION_NOT_FOUND
         handler, parameters = HANDLERS[self.request.call]
         try:
-            self._suffer_faults(None)
+            self.suffer_faults(None)
             self.require_module()
             handler(self, *map(self._decode, parameters, self.request.arguments))
         except NvmlError as error:
@@ -128,7 +128,7 @@ class Call:
 
     def reach(self, gpu: Gpu) -> None:
         """Talk to a GPU, and meet whatever is wrong with it."""
-        self._suffer_faults(gpu.index)
+        self.suffer_faults(gpu.index)
         # The library knows a UUID without asking the GPU.
         if (gpu.lost or gpu.hidden) and self.request.call != "nvmlDeviceGetUUID":
             raise NvmlError(Code.GPU_IS_LOST)
@@ -141,9 +141,14 @@ class Call:
         self.caller.keep_waiting(seconds)
         self.state = self._follower.current()
 
-    def _suffer_faults(self, gpu: int | None) -> None:
-        calls = (None, family(self.request.call))
-        while matches := [fault for fault in self.state.faults if fault.gpu == gpu and fault.call in calls]:
+    def suffer_faults(self, gpu: int | None, *, by_name: bool = False) -> None:
+        """With `by_name`, a fault on every call does not strike."""
+        calls = {family(self.request.call), *([] if by_name else [None])}
+        while matches := [
+            fault
+            for fault in self.state.faults
+            if fault.gpu == gpu and fault.call in calls and fault.kind != "miscompute"
+        ]:
             match matches[-1].kind:
                 case "fail":
                     raise NvmlError(matches[-1].code)

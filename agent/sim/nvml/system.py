@@ -9,8 +9,6 @@ from agent.sim.nvml.calls import Call, Out, answers
 from agent.sim.nvml.codes import Code, NvmlError
 from agent.sim.nvml.handles import Device
 
-_CUDA_SUCCESS, _CUDA_NO_DEVICE, _CUDA_DRIVER_MISMATCH, _CUDA_UNKNOWN = 0, 100, 803, 999
-
 
 @answers("nvmlInit", "nvmlInit_v2", "nvmlInitWithFlags")
 def initialise(call: Call) -> None:
@@ -21,17 +19,6 @@ def initialise(call: Call) -> None:
 @answers("nvmlShutdown")
 def shut_down(call: Call) -> None:
     """The library does the work. It asks all the same, since faults can strike here too."""
-
-
-def initialise_cuda(call: Call) -> int:
-    module = call.state.module
-    if module is None or not call.state.counted_gpus or not call.sees(*devnodes.CONTROL):
-        return _CUDA_NO_DEVICE
-    if module.version != call.request.version:
-        return _CUDA_DRIVER_MISMATCH
-    if module.uvm_major is None or not call.sees(*devnodes.uvm(module.uvm_major)):
-        return _CUDA_UNKNOWN
-    return _CUDA_SUCCESS
 
 
 @answers("nvmlSystemGetDriverVersion")
@@ -90,10 +77,14 @@ def by_bus_id(call: Call, bus_id: str, handle: Out) -> None:
 
 def hand_out(call: Call, device: Device, handle: Out) -> None:
     call.reach(device.gpu)
-    needed = [devnodes.gpu_node(device.gpu)]
-    if device.mig:
-        needed += map(devnodes.capability, capability_minors(device.gpu, device.mig))
-    if not all(call.sees(*node) for node in needed):
+    if not sees_device(call, device):
         raise NvmlError(Code.NO_PERMISSION)
     call.caller.hold(device.gpu.index)
     handle.put_handle(device)
+
+
+def sees_device(call: Call, device: Device) -> bool:
+    needed = [devnodes.gpu_node(device.gpu)]
+    if device.mig:
+        needed += map(devnodes.capability, capability_minors(device.gpu, device.mig))
+    return all(call.sees(*node) for node in needed)

@@ -1,0 +1,1 @@
+"""CUDA's driver API: contexts, memory, and an interpreter for simple kernels."""

@@ -1,0 +1,32 @@
+"""CUDA's return codes, by their names less `CUDA_ERROR_`."""
+
+from enum import IntEnum
+
+
+class Result(IntEnum):
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    DEVICE_UNAVAILABLE = 46
+    NO_DEVICE = 100
+    INVALID_DEVICE = 101
+    DEVICE_NOT_LICENSED = 102
+    INVALID_CONTEXT = 201
+    ECC_UNCORRECTABLE = 214
+    INVALID_PTX = 218
+    JIT_COMPILER_NOT_FOUND = 221
+    OPERATING_SYSTEM = 304
+    INVALID_HANDLE = 400
+    NOT_FOUND = 500
+    ILLEGAL_ADDRESS = 700
+    LAUNCH_FAILED = 719
+    SYSTEM_NOT_READY = 802
+    SYSTEM_DRIVER_MISMATCH = 803
+    UNKNOWN = 999
+
+
+class RefusalError(Exception):
+    """Ends a call with a code."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
