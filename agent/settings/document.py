@@ -5,10 +5,10 @@ guesses (`no` is false, `010` is 8) never apply.
 """
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 
@@ -22,6 +22,18 @@ MAX_VALUES = 50_000  # with aliases expanded
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Dialect(NamedTuple):
+    max_bytes: int
+    max_depth: int
+    max_values: int
+    identity: Callable[[str], str]
+    """Two keys of a mapping must differ in this."""
+
+
+CONFIG = Dialect(MAX_BYTES, MAX_DEPTH, MAX_VALUES, folded)
+MANIFESTS = Dialect(16 * MAX_BYTES, 60, 10 * MAX_VALUES, str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,25 +57,39 @@ class ConfigText:
     text: str
 
     @classmethod
-    def read(cls, path: Path) -> "ConfigText":
+    def read(cls, path: Path, dialect: Dialect = CONFIG) -> "ConfigText":
         try:
             with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+                return cls.read_from(str(path), file, dialect)
         except OSError as error:
             raise UsageError(
                 f"{path}: cannot be read: {error.strerror}. Name a readable config file."
             ) from None
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"{path}: is larger than 1 MiB. Is it really a config file?")
+
+    @classmethod
+    def read_from(cls, name: str, file: BinaryIO, dialect: Dialect) -> "ConfigText":
+        data = file.read(dialect.max_bytes + 1)
+        if len(data) > dialect.max_bytes:
+            limit = dialect.max_bytes // 2**20
+            raise UsageError(f"{name}: is larger than {limit} MiB. Is it really a config file?")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # Keys and values are ASCII. A byte of another encoding, as in a comment, is no reason to refuse.
-        return cls(str(path), data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+        return cls(name, data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
 
     def parse(self) -> Node:
+        documents = self.documents(CONFIG)
+        first = next(documents, Node(None, 1))
+        if second := next(documents, None):
+            problem = "a second document starts here. Keep one config per file."
+            raise UsageError(f"{self.name}:{second.line}: {problem}")
+        return first
+
+    def documents(self, dialect: Dialect) -> Iterator[Node]:
+        """Those that are not empty."""
         # Text copied from a web page has no-break spaces, which YAML takes for letters.
         text = self.text.rstrip("\x1a").replace("\xa0", " ")
         try:
-            return _Reader(self.name, yaml.parse(text, _Parser)).document()
+            yield from _Reader(self.name, yaml.parse(text, _Parser), dialect).documents()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             fix = _likely_fix(text.split("\n")[:line])
@@ -84,25 +110,26 @@ def _likely_fix(lines: list[str]) -> str:
 
 
 class _Reader:
-    def __init__(self, name: str, events: Iterator[Any]) -> None:
+    def __init__(self, name: str, events: Iterator[Any], dialect: Dialect) -> None:
         self._name = name
         self._events = events
+        self._dialect = dialect
         self._anchors: dict[str, Node] = {}
 
-    def document(self) -> Node:
-        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
-        found = Node(None, 1)
-        for _ in starts:
-            node = self._node(next(self._events), 0)
-            if node.value is not None and found.value is not None:
-                raise self._refuse(node.line, "a second document starts here. Keep one config per file.")
-            found = found if node.value is None else node
-        return found
+    def documents(self) -> Iterator[Node]:
+        room = self._dialect.max_values
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                node = self._node(next(self._events), 0)
+                if node.value is not None:
+                    yield node
+                    if (room := room - node.size) < 0:
+                        raise self._too_much(node.line)
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
-        if depth > MAX_DEPTH:
-            raise self._refuse(line, f"nested more than {MAX_DEPTH} deep. No setting is that deep.")
+        if depth > (limit := self._dialect.max_depth):
+            raise self._refuse(line, f"nested more than {limit} deep. No setting is that deep.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._refuse(line, f"*{event.anchor} names no anchor. If it is a pattern, quote it.")
@@ -120,9 +147,8 @@ class _Reader:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             children.append(self._node(event, depth + 1))
             size += children[-1].size
-            if size > MAX_VALUES or depth + children[-1].depth > MAX_DEPTH:
-                limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-                raise self._refuse(line, f"has more than {limits}, counting aliases. Make it smaller.")
+            if size > self._dialect.max_values or depth + children[-1].depth > self._dialect.max_depth:
+                raise self._too_much(line)
         below = 1 + max((child.depth for child in children), default=0)
         return Node(self._mapping(children) if mapping else children, line, size, below)
 
@@ -130,6 +156,7 @@ class _Reader:
         entries: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         lines: dict[str, int] = {}
+        identity = self._dialect.identity
         for key, node in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key.value, str):
                 raise self._refuse(
@@ -140,14 +167,18 @@ class _Reader:
                     if not isinstance(source.value, dict):
                         raise self._refuse(key.line, "<< merges mappings only. Give it an alias of one.")
                     merged = source.value | merged
-            elif first := lines.get(folded(key.value)):
+            elif first := lines.get(identity(key.value)):
                 raise self._refuse(
                     key.line, f"{key.value} is already given on line {first}. Keep one of them."
                 )
             else:
-                lines[folded(key.value)] = key.line
+                lines[identity(key.value)] = key.line
                 entries[key.value] = Node(node.value, key.line, node.size, node.depth)
-        return {key: node for key, node in merged.items() if folded(key) not in lines} | entries
+        return {key: node for key, node in merged.items() if identity(key) not in lines} | entries
+
+    def _too_much(self, line: int) -> UsageError:
+        limits = f"{self._dialect.max_values:,} values or {self._dialect.max_depth} levels"
+        return self._refuse(line, f"has more than {limits}, counting aliases. Make it smaller.")
 
     def _refuse(self, line: int, problem: str) -> UsageError:
         return UsageError(f"{self._name}:{line}: {printable(problem)}")

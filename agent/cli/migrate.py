@@ -1,0 +1,127 @@
+import argparse
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from textwrap import wrap
+from typing import Any
+
+import yaml
+
+from agent.cli.terminal import print_json
+from agent.migration.convert import convert
+from agent.migration.draft import Draft, Fate
+from agent.migration.inputs import SOURCES, Document, read_inputs
+from agent.model.text import printable
+from agent.settings.document import MANIFESTS, ConfigText
+
+_HEADINGS = {
+    Fate.NOT_NEEDED: "No longer needed",
+    Fate.STAYS: "Stays with NVIDIA's software",
+    Fate.NOT_SUPPORTED: "Not supported",
+}
+_WIDTH = 100
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The values go to standard output, and the account of every key to standard error."
+    parser.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="values, or a ClusterPolicy, with any ConfigMaps that they name; - is standard input",
+    )
+    parser.add_argument(
+        "--from", dest="chart", choices=SOURCES, help="whose values these are, if their keys do not tell"
+    )
+    parser.add_argument("--strict", action="store_true", help="exit 1 if a key is not supported")
+    parser.add_argument("--json", action="store_true", help="print values and account as JSON, for scripts")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    inputs = read_inputs(map(_read, arguments.files), SOURCES.get(arguments.chart))
+    draft = convert(inputs)
+    if arguments.json:
+        print_json(_as_json(inputs.documents, draft))
+    else:
+        print(yaml.dump(draft.values, Dumper=_Dumper, width=2**20), end="", flush=True)
+        for line in _account(inputs.documents, draft):
+            print(printable(line), file=sys.stderr)
+    return int(arguments.strict and any(note.fate is Fate.NOT_SUPPORTED for note in draft.notes))
+
+
+def _read(name: str) -> ConfigText:
+    if name == "-":
+        return ConfigText.read_from("standard input", sys.stdin.buffer, MANIFESTS)
+    return ConfigText.read(Path(name), MANIFESTS)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Helm takes y, n, 1e3 and 0o7 for booleans and numbers, where PyYAML sees text.
+        typed = data.lower() in ("y", "n") or (data[:1] in "+-.0123456789" and data[-1:].isalnum())
+        style = "|" if "\n" in data else '"' if typed and data[-1:] != "s" else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _title(document: Document) -> str:
+    return document.whole.subject or document.source.title
+
+
+def _account(documents: list[Document], draft: Draft) -> Iterator[str]:
+    """What needs attention comes last, where a terminal leaves it in view."""
+    yield ""
+    for document in documents:
+        doubt = "".join(f" It would also fit --from {name}." for name in document.also_fits)
+        yield f"Read {document.whole.file}:{document.whole.line} as {_title(document)}.{doubt}"
+    carried = [note for note in draft.notes if note.fate is Fate.CARRIED]
+    yield from _section("Carried over", [(f"{n.entry.key} -> {n.target}", n.reason) for n in carried])
+    yield from _section("Added", list(draft.added.items()))
+    for fate, heading in _HEADINGS.items():
+        keys = defaultdict(list)
+        for note in draft.notes:
+            if note.fate is fate and note.entry.key:
+                keys[note.reason].append(note.entry.key)
+        yield from _section(heading, [(", ".join(names), reason) for reason, names in keys.items()])
+    yield from ("", "What to do")
+    yield from (f"  {number}. {step}" for number, step in enumerate(draft.steps, 1))
+
+
+def _section(heading: str, rows: list[tuple[str, str]]) -> Iterator[str]:
+    if rows:
+        yield from ("", heading)
+    for row in rows:
+        for words, indent in zip(row, ("  ", "      "), strict=True):
+            lines = wrap(
+                printable(words), _WIDTH - len(indent), break_long_words=False, break_on_hyphens=False
+            )
+            yield from (indent + line for line in lines)
+
+
+def _as_json(documents: list[Document], draft: Draft) -> dict[str, Any]:
+    return {
+        "read": [
+            {"file": each.whole.file, "line": each.whole.line, "as": _title(each)} for each in documents
+        ],
+        "values": draft.values,
+        "keys": [
+            {
+                "file": note.entry.file,
+                "line": note.entry.line,
+                "object": note.entry.subject or None,
+                "path": note.entry.path,
+                "fate": note.fate,
+                "to": note.target or None,
+                "reason": note.reason or None,
+            }
+            for note in draft.notes
+        ],
+        "added": draft.added,
+        "steps": draft.steps,
+    }

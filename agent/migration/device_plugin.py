@@ -1,0 +1,70 @@
+"""The values of the nvidia-device-plugin chart, from 0.7 on."""
+
+from agent.migration import files, pod
+from agent.migration.draft import Draft
+from agent.migration.rules import Source, Table, needless, toggle, walk
+from agent.migration.tree import Entry
+from agent.migration.variables import OBSOLETE, VARIABLES
+
+_CONFIG: Table = {
+    "map": files.configs,
+    "name": files.CONFIGS_BY_NAME,
+    "default": files.DEFAULT_CONFIG,
+    "fallbackStrategies": files.FALLBACKS,
+}
+
+
+def _config(entry: Entry, draft: Draft) -> None:
+    if entry.at("name").value and entry.at("map").value:
+        raise entry.refuse("has both a name and a map. Keep one of them.")
+    walk(entry, _CONFIG, draft)
+
+
+_LABELS: Table = {"noTimestamp": VARIABLES["GFD_NO_TIMESTAMP"], "sleepInterval": OBSOLETE}
+_TABLE: Table = {
+    "config": _config,
+    "migStrategy": VARIABLES["MIG_STRATEGY"],
+    "failOnInitError": VARIABLES["FAIL_ON_INIT_ERROR"],
+    "compatWithCPUManager": VARIABLES["PASS_DEVICE_SPECS"],
+    "deviceListStrategy": VARIABLES["DEVICE_LIST_STRATEGY"],
+    "deviceIDStrategy": VARIABLES["DEVICE_ID_STRATEGY"],
+    "nvidiaDriverRoot": VARIABLES["NVIDIA_DRIVER_ROOT"],
+    "nvidiaDevRoot": VARIABLES["NVIDIA_DEV_ROOT"],
+    "gdrcopyEnabled": VARIABLES["GDRCOPY_ENABLED"],
+    "gdsEnabled": VARIABLES["GDS_ENABLED"],
+    "mofedEnabled": VARIABLES["MOFED_ENABLED"],
+    "deviceDiscoveryStrategy legacyDaemonsetAPI": OBSOLETE,
+    "cdi": {"nvidiaHookPath": pod.HOOK, "featureFlags": OBSOLETE},
+    "runtimeClassName": pod.RUNTIME,
+    "devicePlugin": {"enabled": toggle("device_plugin"), "enableHostNetwork": pod.HOST_NETWORK},
+    **_LABELS,
+    "gfd": {
+        "enabled": toggle("labeller"),
+        **_LABELS,
+        "nameOverride namespaceOverride": pod.NAMES,
+        "securityContext": pod.SECURITY,
+        "enableHostNetwork": pod.HOST_NETWORK,
+    },
+    "mps": {"root enableHostPID": pod.MPS, "enableHostNetwork": pod.HOST_NETWORK},
+    "nfd": needless("The agent labels Nodes without Node Feature Discovery."),
+    "resources": pod.RESOURCES,
+    **pod.POD,
+    **pod.RELEASE,
+}
+
+
+def _running(values: Entry) -> set[str]:
+    on = {
+        "device_plugin": values.at("devicePlugin.enabled").switch(default=True),
+        "labeller": values.at("gfd.enabled").switch(default=False),
+    }
+    return {plugin for plugin in on if on[plugin]}
+
+
+def _finish(values: Entry, draft: Draft) -> None:
+    draft.step("Uninstall the release of NVIDIA's device plugin. Running pods keep their GPUs.")
+    if values.at("nfd.enabled").switch(default="labeller" in _running(values)):
+        draft.step("That also removes its Node Feature Discovery. Install that alone if others use it.")
+
+
+SOURCE = Source("device-plugin", "values of the device plugin's chart", _TABLE, _running, _finish)

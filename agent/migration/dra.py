@@ -1,0 +1,126 @@
+"""The values of NVIDIA's DRA driver chart, from 25.3 on, and the operator's section for that driver."""
+
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from pydantic import TypeAdapter
+
+from agent.migration import pod
+from agent.migration.draft import Draft, Fate
+from agent.migration.rules import (
+    OFF,
+    Rule,
+    Source,
+    Table,
+    if_on,
+    needless,
+    setting,
+    stays,
+    toggle,
+    unsupported,
+    walk,
+)
+from agent.migration.tree import Entry
+from agent.migration.variables import OBSOLETE, VARIABLES, env
+
+_DOMAINS = stays("It is for ComputeDomains, which only NVIDIA's driver serves.")
+_METRICS = needless("The agent has one port for its probes and metrics, and its own names for DRA's metrics.")
+_ALWAYS = needless("The agent needs no gate for this.")
+
+
+def _kubelet_dir(last: str) -> Rule:
+    def apply(entry: Entry, draft: Draft) -> None:
+        path = PurePosixPath(entry.read(pod.PATH))
+        if path.name == last:
+            draft.carry(entry, "kubeletDir", str(path.parent))
+        else:
+            draft.note(entry, Fate.NOT_SUPPORTED, f"The agent uses {last} in the kubelet's root, kubeletDir.")
+
+    return apply
+
+
+def _verbosity(entry: Entry, draft: Draft) -> None:
+    if entry.read(TypeAdapter(int)) > 5:
+        setting("log.level")(replace(entry, value="debug"), draft)
+    else:
+        draft.note(entry, Fate.NOT_NEEDED, "The agent's usual log level matches it.")
+
+
+def _domains(entry: Entry, draft: Draft) -> None:
+    if entry.at("enabled").switch(default=True):
+        draft.note(entry, Fate.NOT_SUPPORTED, "The agent serves no ComputeDomains (NVLink between nodes).")
+    else:
+        OFF(entry, draft)
+
+
+_GATES: Table = {
+    "DynamicMIG": setting("dra.dynamic_mig"),
+    "TimeSlicingSettings MPSSupport NVMLDeviceHealthCheck": _ALWAYS,
+    "PassthroughSupport": if_on(unsupported("The agent does not bind GPUs to VFIO.")),
+    "DeviceMetadata": if_on(unsupported("The agent writes no metadata files for claims.")),
+    "IMEXDaemonsWithDNSNames ComputeDomainCliques CrashOnNVLinkFabricErrors": _DOMAINS,
+    "ContextualLogging LoggingAlphaOptions LoggingBetaOptions": OBSOLETE,
+}
+_CONTAINER: Table = {
+    "env": env,
+    "securityContext": pod.SECURITY,
+    "resources": pod.RESOURCES,
+    "healthcheckPort healthcheck": _METRICS,
+}
+_TABLE: Table = {
+    "resources": {"gpus": {"enabled": toggle("dra")}, "computeDomains": _domains},
+    "gpuResourcesEnabledOverride": needless("The agent never offers one GPU through both APIs."),
+    "featureGates": _GATES,
+    "nvidiaDriverRoot": VARIABLES["NVIDIA_DRIVER_ROOT"],
+    "nvidiaCDIHookPath nvidiaCtkPath": pod.HOOK,
+    "altProcDevices maskNvidiaDriverParams": OBSOLETE,
+    "resourceApiVersion": needless("The chart and the agent ask the API server which version it serves."),
+    "logVerbosity": _verbosity,
+    "kubeletPlugin": {
+        **pod.POD,
+        "kubeletPluginsDirectoryPath": _kubelet_dir("plugins"),
+        "kubeletRegistrarDirectoryPath": _kubelet_dir("plugins_registry"),
+        "containers": {"gpus init": _CONTAINER, "computeDomains": _DOMAINS},
+        "metrics": _METRICS,
+        "networkPolicy": {"enabled": if_on(unsupported("The chart makes no NetworkPolicy."))},
+    },
+    "serviceAccount": {
+        "annotations": pod.pairs("serviceAccount.annotations"),
+        "create name": pod.NAMES,
+    },
+    "webhook": lambda entry, draft: (_NO_WEBHOOK if entry.at("enabled").switch(default=False) else OFF)(
+        entry, draft
+    ),
+    "controller": _DOMAINS,
+    **pod.RELEASE,
+}
+_NO_WEBHOOK = unsupported("There is no webhook. A claim's bad config is refused when its pod starts.")
+_OF_OPERATOR: Table = {
+    "featureGates": _GATES,
+    "gpus": {"kubeletPlugin": _CONTAINER},
+    "computeDomains": _domains,
+    "imagePullSecrets": pod.PULL_SECRETS,
+    "repository image version imagePullPolicy": pod.IMAGE,
+}
+
+
+def under_operator(entry: Entry, draft: Draft) -> None:
+    walk(
+        entry, _OF_OPERATOR if "dra" in draft.running else needless("The operator runs no DRA driver."), draft
+    )
+
+
+def _running(values: Entry) -> set[str]:
+    return {"dra"} if values.at("resources.gpus.enabled").switch(default=True) else set()
+
+
+def _finish(values: Entry, draft: Draft) -> None:
+    if not _running(values):
+        draft.step("Keep NVIDIA's DRA release: it serves no GPUs, so it does not meet the agent.")
+        return
+    draft.step("Uninstall NVIDIA's DRA release first: its DeviceClasses have the same names as the chart's.")
+    if values.at("resources.computeDomains.enabled").switch(default=True):
+        draft.step("If you use ComputeDomains, keep that release instead, with resources.gpus.enabled=false.")
+
+
+SOURCE = Source("dra", "values of the DRA driver's chart", _TABLE, _running, _finish)

@@ -1,0 +1,316 @@
+"""The GPU Operator's values, and its ClusterPolicy and GPUCluster, whose specs have the same keys."""
+
+import json
+import re
+import shlex
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, TypeAdapter
+from pydantic.alias_generators import to_camel
+
+from agent.migration import dra, files, pod
+from agent.migration.draft import Draft, Fate
+from agent.migration.rules import (
+    OFF,
+    Rule,
+    Source,
+    Table,
+    each,
+    if_on,
+    needless,
+    setting,
+    stays,
+    toggle,
+    unless,
+    unsupported,
+    walk,
+)
+from agent.migration.tree import Entry
+from agent.migration.variables import OBSOLETE, VARIABLES, args, env
+from agent.model.coordination import DEPLOY
+
+# Each one's plugin here, and its name in the gpu.deploy labels.
+_COMPONENTS = {
+    "devicePlugin": ("device_plugin", "device-plugin"),
+    "gfd": ("labeller", "gpu-feature-discovery"),
+    "migManager": ("mig", "mig-manager"),
+    "dcgmExporter": ("metrics", "dcgm-exporter"),
+}
+_FIRST_PLUGIN_WITH_SWITCHES = (0, 12, 3)  # the one in operator 22.9
+_DURATION = TypeAdapter[str](Annotated[str, Field(pattern=r"^([0-9]+h)?([0-9]+m)?([0-9]+s)?$")])
+
+_DRIVER = stays("The agent installs no driver. The operator goes on doing that.")
+_OPERATOR = stays("It configures the operator, which stays if it installs your driver.")
+_TOOLKIT = stays(
+    "The agent needs no toolkit. The operator's validator does, as do pods from before the switch."
+)
+_VIRTUAL = stays("It is for virtual machines and Kata, which the agent does not serve.")
+_NO_POD_LABELS = unsupported("The agent's metrics name the pod, namespace and container, and no more.")
+
+
+class _Relabeling(BaseModel, extra="forbid", alias_generator=to_camel):
+    action: str | None = None
+    source_labels: list[str] | None = None
+    separator: str | None = None
+    regex: str | None = None
+    modulus: int | None = None
+    replacement: str | None = None
+    target_label: str | None = None
+
+
+def _relabeling(target: str) -> Rule:
+    def apply(entry: Entry, draft: Draft) -> None:
+        rule = entry.read(TypeAdapter(_Relabeling)).model_dump(by_alias=True, exclude_none=True)
+        draft.join(entry, target, rule)
+
+    return each(apply)
+
+
+def _monitor(entry: Entry, draft: Draft) -> None:
+    if draft.carry(entry, "metrics.monitor.enabled", entry.switch(default=False)) and entry.switch(
+        default=False
+    ):
+        draft.step("The ServiceMonitor needs the Prometheus Operator. Without that, drop metrics.monitor.")
+
+
+def _honor_labels(entry: Entry, draft: Draft) -> None:
+    draft.carry(entry, "metrics.monitor.exportedLabels", not entry.switch(default=False))
+
+
+def _files(data: Rule, by_name: Rule, default: Rule | None = None) -> Rule:
+    """A `config` that names a ConfigMap, which the chart makes from `data` if `create` is on."""
+
+    def apply(entry: Entry, draft: Draft) -> None:
+        inline = entry.at("create").switch(default=False) and entry.at("data").value
+        made_here = needless("The chart makes and names the ConfigMap.")
+        table: Table = {
+            "data": data if inline else needless("Without `create`, NVIDIA's chart ignores it."),
+            "name": made_here if inline else by_name,
+            "create": made_here,
+            **({"default": default} if default else {}),
+        }
+        walk(entry, table, draft)
+
+    return apply
+
+
+def _plugin_configs(entry: Entry, draft: Draft) -> None:
+    (files.TAKEN if draft.get("config") else files.configs)(entry, draft)
+
+
+def _component(name: str, own: Table) -> Rule:
+    plugin, leading = _COMPONENTS[name][0], name == "devicePlugin"
+    table: Table = {
+        "enabled": toggle(plugin),
+        **own,
+        "args": args,
+        "env": env,
+        "nodeSelector": pod.node_selector(under_operator=True, leading=leading),
+        "affinity": pod.affinity if leading else pod.ELSEWHERE,
+        "tolerations": pod.TOLERATIONS,
+        "priorityClassName": pod.PRIORITY,
+        "imagePullSecrets": pod.PULL_SECRETS,
+        "repository image version imagePullPolicy": pod.IMAGE,
+        "podSecurityContext securityContext hostPID": pod.SECURITY,
+        "resources": pod.RESOURCES,
+        "hostNetwork": pod.HOST_NETWORK,
+        "repoConfig licensingConfig": OBSOLETE,
+    }
+
+    def apply(entry: Entry, draft: Draft) -> None:
+        if entry.at("enabled").switch(default=True):
+            walk(entry, table, draft)
+        else:
+            off = needless(f"{name} is off. If you have just switched it off, migrate the earlier values.")
+            walk(entry, dict.fromkeys(entry.mapping(), off) | {"enabled": table["enabled"]}, draft)
+
+    return apply
+
+
+def _driver_feature(*names: str) -> Rule:
+    """The operator loads the module, and the agent gives containers its devices."""
+
+    def enabled(entry: Entry, draft: Draft) -> None:
+        for name in names:
+            setting(f"injection.{name}", "The operator still loads the module.")(entry, draft)
+
+    def apply(entry: Entry, draft: Draft) -> None:
+        walk(entry, dict.fromkeys(entry.mapping(), _DRIVER) | {"enabled": if_on(enabled)}, draft)
+
+    return apply
+
+
+def _sandboxes(entry: Entry, draft: Draft) -> None:
+    if entry.at("enabled").switch(default=False):
+        draft.note(
+            entry, Fate.NOT_SUPPORTED, "The agent serves containers only. The operator keeps the rest."
+        )
+        draft.step("Give the agent an affinity that keeps it off the nodes that run virtual machines.")
+    else:
+        OFF(entry, draft)
+
+
+def _operator(entry: Entry, draft: Draft) -> None:
+    walk(entry, dict.fromkeys(entry.mapping(), _OPERATOR) | {"deployGFD": toggle("labeller")}, draft)
+
+
+_TABLE: Table = {
+    "devicePlugin": _component(
+        "devicePlugin",
+        {"config": _files(_plugin_configs, files.CONFIGS_BY_NAME, files.DEFAULT_CONFIG), "mps": pod.MPS},
+    ),
+    # A component's own flags and variables beat this, but a label that differs from the offer would be wrong.
+    "mig": {"strategy": VARIABLES["MIG_STRATEGY"]},
+    "gfd": _component(
+        "gfd", {"migStrategy": VARIABLES["MIG_STRATEGY"], "discoveryIntervalSeconds": OBSOLETE}
+    ),
+    "migManager": _component(
+        "migManager",
+        {
+            "config": _files(
+                files.LAYOUTS,
+                unless(
+                    "default-mig-parted-config",
+                    "The agent generates the usual layouts from the hardware.",
+                    files.LAYOUTS_BY_NAME,
+                ),
+                needless("A node without the label nvidia.com/mig.config keeps the layout that it has."),
+            ),
+            "gpuClientsConfig": {
+                "name": unless(
+                    "default-gpu-clients",
+                    "The agent knows the usual services.",
+                    VARIABLES["GPU_CLIENTS_FILE"],
+                )
+            },
+        },
+    ),
+    "dcgmExporter": _component(
+        "dcgmExporter",
+        {
+            "config": _files(files.counters, files.COUNTERS_BY_NAME),
+            "serviceMonitor": {
+                "enabled": _monitor,
+                "interval": pod.carried("metrics.monitor.interval", _DURATION),
+                "honorLabels": _honor_labels,
+                "additionalLabels": pod.carried("metrics.monitor.labels", pod.STRINGS),
+                "relabelings": _relabeling("metrics.monitor.relabelings"),
+                "metricRelabelings": _relabeling("metrics.monitor.metricRelabelings"),
+                "scrapeTimeout": needless("A scrape is answered from memory, and never waits for a GPU."),
+            },
+            "service": {
+                key: unless(usual, "It is the default.", unsupported("The agent's Service is headless."))
+                for key, usual in (("type", "ClusterIP"), ("internalTrafficPolicy", "Cluster"))
+            },
+            "annotations": pod.pairs("podAnnotations"),
+            "enablePodLabels enablePodUID": if_on(_NO_POD_LABELS),
+            "podLabelAllowlistRegex": _NO_POD_LABELS,
+            "hpcJobMapping": {"enabled": if_on(_NO_POD_LABELS), "directory": _NO_POD_LABELS},
+        },
+    ),
+    "draDriver": dra.under_operator,
+    "daemonsets": {
+        "labels": pod.pairs("podLabels"),
+        "annotations": pod.pairs("podAnnotations"),
+        "tolerations": pod.TOLERATIONS,
+        "priorityClassName": pod.PRIORITY,
+        "updateStrategy": pod.UPDATE_TYPE,
+        "rollingUpdate": pod.ROLLING_UPDATE,
+        "podSecurityContext": pod.SECURITY,
+    },
+    "hostPaths": {
+        "kubeletRootDir": pod.carried("kubeletDir", pod.PATH),
+        "driverInstallDir": unless(
+            "/run/nvidia/driver", "The agent looks there anyway.", setting("driver.root")
+        ),
+        "rootFS": unless("/", "It is the default.", unsupported("The chart always mounts the host's /.")),
+    },
+    "gds": _driver_feature("gds", "mofed"),
+    "gdrcopy": _driver_feature("gdrcopy"),
+    "platform": {"openshift": if_on(pod.carried("openshift.scc", TypeAdapter[Any](bool)))},
+    "cdi": needless("The agent asks each node's runtime whether it accepts CDI, and works without."),
+    "dcgm": needless("The agent reads its metrics from NVML. Keep DCGM only for `dcgmi` or other clients."),
+    "nodeStatusExporter": needless("The agent's own metrics and its Node condition tell the node's state."),
+    "validator": stays("The operator's validator has no switch. The agent makes its own checks."),
+    "driver": _DRIVER,
+    "toolkit": _TOOLKIT,
+    "operator": _operator,
+    "psp psa clusterPolicy gpuCluster extraObjects": _OPERATOR,
+    "nfd node-feature-discovery": stays("The operator needs Node Feature Discovery. The agent does not."),
+    "sandboxWorkloads": _sandboxes,
+    "vgpuManager vgpuDeviceManager vfioManager sandboxDevicePlugin": _VIRTUAL,
+    "kataManager kataSandboxDevicePlugin ccManager": _VIRTUAL,
+    "global": pod.RELEASE["global"],
+}
+
+
+def _kind(spec: Entry) -> str:
+    """Of the object whose spec this is. Values have none."""
+    return spec.subject.partition("/")[0]
+
+
+def _serves_dra(spec: Entry) -> bool:
+    return _kind(spec) == "GPUCluster" or spec.at("gpuCluster.deployCR").switch(default=False)
+
+
+def _switched_on(spec: Entry) -> list[str]:
+    names = ["dcgmExporter"] if _serves_dra(spec) else _COMPONENTS
+    on = [name for name in names if spec.at(f"{name}.enabled").switch(default=True)]
+    return [name for name in on if name != "gfd" or spec.at("operator.deployGFD").switch(default=True)]
+
+
+def _running(spec: Entry) -> set[str]:
+    return {_COMPONENTS[name][0] for name in _switched_on(spec)} | ({"dra"} if _serves_dra(spec) else set())
+
+
+def _has_no_switches(spec: Entry) -> bool:
+    plugin = spec.at("devicePlugin")
+    if plugin.at("enabled").value:
+        return False
+    if version := re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", str(plugin.at("version").value)):
+        return tuple(map(int, version.groups())) < _FIRST_PLUGIN_WITH_SWITCHES
+    return any(key in plugin.mapping() for key in ("securityContext", "nodeSelector"))
+
+
+def _finish(spec: Entry, draft: Draft) -> None:
+    names, kind = _switched_on(spec), _kind(spec)
+    installs_driver = spec.at("driver.enabled").switch(default=True)
+    if not kind and "devicePlugin" in names and "strategy" not in spec.at("mig").mapping():
+        draft.add("settings.migStrategy", "single", "It is the default of the operator's chart.")
+    if "migManager" in names and not installs_driver:
+        draft.add(
+            "settings.mig.stopHostClients", True, "The operator does that where the host has the driver."
+        )
+    if _serves_dra(spec):
+        draft.step("Delete the GPUCluster, which runs NVIDIA's DRA driver. Its NVIDIADriver objects stay.")
+    elif _has_no_switches(spec):
+        labels = " ".join(f"{DEPLOY}{_COMPONENTS[name][1]}=false" for name in names)
+        draft.add(
+            "settings.pause.ignoreFalse", True, "The labels that stop NVIDIA's pods must not pause ours."
+        )
+        draft.step(
+            "An operator before 22.9 has no switches for its parts. Upgrade it, or label each GPU node, "
+            f"new ones too (from operator 1.7): kubectl label node NODE --overwrite {labels}"
+        )
+    elif names:
+        draft.step(f"Switch off what the agent replaces: {_switch_off(names, spec)}")
+    if installs_driver:
+        draft.step("Keep the operator, with its driver and its toolkit on. Its validator waits for both.")
+    else:
+        draft.step("The operator installs no driver here. Remove it once no pod needs NVIDIA's runtime.")
+
+
+def _switch_off(names: list[str], spec: Entry) -> str:
+    if spec.at("dcgm.enabled").switch(default=bool(_kind(spec))) and "dcgmExporter" in names:
+        names = [*names, "dcgm"]
+    sets = ",".join(f"{name}.enabled=false" for name in names)
+    if not _kind(spec):
+        return (
+            f"helm upgrade RELEASE CHART --namespace NAMESPACE --version VERSION --reuse-values --set {sets}"
+        )
+    patch = json.dumps({"spec": {name: {"enabled": False} for name in names}}, separators=(",", ":"))
+    command = shlex.join(["kubectl", "patch", spec.subject.lower(), "--type=merge", "--patch", patch])
+    return f"if Helm made this object, with --set {sets}; otherwise with {command}"
+
+
+SOURCE = Source("operator", "values of the GPU Operator's chart", _TABLE, _running, _finish)

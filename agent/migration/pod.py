@@ -1,0 +1,164 @@
+"""Rules for what all of NVIDIA's charts say about their pods. The shapes match chart/values.schema.json."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from agent.migration.draft import Draft, Fate
+from agent.migration.rules import Rule, Table, each, if_on, needless, unless, unsupported, walk
+from agent.migration.tree import Entry
+from agent.model.coordination import DEPLOY
+
+PRESENT = "nvidia.com/gpu.present"
+_NFD = "feature.node.kubernetes.io/"
+_ANY_GPU = {PRESENT, f"{_NFD}pci-10de.present", f"{_NFD}cpu-model.vendor_id"}
+_BY_CLASS = {f"{_NFD}pci-0300_10de.present", f"{_NFD}pci-0302_10de.present"}
+_IDLES = "The agent idles on a node with no GPU, so it needs no label to find the others."
+_READS_DEPLOY = "The agent reads the gpu.deploy labels itself, and must keep running through a pause."
+
+NAME = TypeAdapter[str](Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")])
+PATH = TypeAdapter[str](Annotated[str, Field(pattern=r"^/")])
+STRINGS = TypeAdapter(dict[str, str])
+
+
+class _Toleration(BaseModel, extra="forbid"):
+    key: str = ""
+    operator: Literal["Exists", "Equal", ""] = ""
+    value: str = ""
+    effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = ""
+    seconds: int | None = Field(None, alias="tolerationSeconds")
+
+
+def carried(target: str, shape: TypeAdapter[Any], remark: str = "") -> Rule:
+    def apply(entry: Entry, draft: Draft) -> None:
+        draft.carry(entry, target, entry.read(shape), remark)
+
+    return apply
+
+
+def _toleration(entry: Entry, draft: Draft) -> None:
+    toleration = entry.read(TypeAdapter(_Toleration))
+    draft.join(entry, "tolerations", toleration.model_dump(by_alias=True, exclude_defaults=True))
+
+
+def _pull_secret(entry: Entry, draft: Draft) -> None:
+    """The operator has names where Kubernetes has objects."""
+    if isinstance(entry.value, dict):
+        walk(entry, {"name": _pull_secret}, draft)
+    else:
+        remark = "The Secret must exist in the agent's namespace."
+        draft.join(entry, "imagePullSecrets", {"name": entry.read(NAME)}, remark)
+
+
+def node_selector(*, under_operator: bool = False, leading: bool = True) -> Rule:
+    """Where several pods become one, that one goes where the `leading` pod went."""
+
+    def apply(entry: Entry, draft: Draft) -> None:
+        kept = entry.read(STRINGS)
+        for key, label in entry.mapping().items():
+            if key.startswith(DEPLOY) or (under_operator and key == PRESENT):
+                draft.note(label, Fate.NOT_NEEDED, _IDLES if key == PRESENT else _READS_DEPLOY)
+            elif key in kept:
+                continue
+            else:
+                walk(label, ELSEWHERE, draft)
+            kept.pop(key, None)
+        if kept and leading:
+            draft.carry(entry, "nodeSelector", kept, _who_labels(set(kept)))
+        elif kept:
+            ELSEWHERE(entry, draft)
+
+    return apply
+
+
+def affinity(entry: Entry, draft: Draft) -> None:
+    given = entry.read(TypeAdapter(dict[Literal["nodeAffinity", "podAffinity", "podAntiAffinity"], dict]))
+    keys = set(_keys(given))
+    if keys - _BY_CLASS == _ANY_GPU:
+        draft.note(entry, Fate.NOT_NEEDED, _IDLES)
+    else:
+        draft.carry(entry, "affinity", _weighted(entry), _who_labels(keys))
+
+
+def _keys(tree: Any) -> Iterator[str]:
+    for name, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(child, dict | list):
+            yield from _keys(child)
+        elif name in ("key", "topologyKey"):
+            yield str(child)
+
+
+def _weighted(entry: Entry) -> Any:
+    """An affinity's only numbers are the weights of its terms."""
+    if isinstance(entry.value, list):
+        return [_weighted(item) for item in entry.value]
+    if isinstance(entry.value, dict):
+        return {key: _weighted(child) for key, child in entry.value.items() if child.value is not None}
+    is_weight = entry.path[-1] == "weight" and isinstance(entry.path[-2], int)
+    return entry.read(TypeAdapter(int)) if is_weight else entry.value
+
+
+def _who_labels(keys: set[str]) -> str:
+    if any(key.startswith("nvidia.com/") for key in keys):
+        return "Something other than the agent must put these nvidia.com labels on each new node."
+    return "Keep Node Feature Discovery for it." if any(key.startswith(_NFD) for key in keys) else ""
+
+
+def pairs(target: str) -> Rule:
+    """Labels or annotations."""
+
+    def one(key: str, entry: Entry, draft: Draft) -> None:
+        if key == "app" or key.startswith(("app.kubernetes.io/", "helm.sh/", "container.apparmor.")):
+            draft.note(entry, Fate.NOT_NEEDED, "It names NVIDIA's release or container.")
+        else:
+            draft.carry(entry, f"{target}[{key}]", entry.text())
+
+    def apply(entry: Entry, draft: Draft) -> None:
+        for key, child in entry.mapping().items():
+            one(key, child, draft)
+
+    return apply
+
+
+def _max_unavailable(entry: Entry, draft: Draft) -> None:
+    count = entry.read(TypeAdapter[str](Annotated[str, Field(pattern=r"^[0-9]{1,9}%?$")]))
+    if number := int(count.rstrip("%")):
+        value = f"{number}%" if count.endswith("%") else number
+        draft.carry(entry, "updateStrategy.rollingUpdate.maxUnavailable", value)
+    else:
+        _NO_SURGE(entry, draft)
+
+
+_NO_SURGE = unsupported("A node runs one agent at a time, so the old pod must go first.")
+ELSEWHERE = unsupported("One pod does this work too, and it goes where the device plugin went.")
+IMAGE = needless("The agent has one image of its own.")
+NAMES = needless("It names NVIDIA's objects. Helm's release name and namespace name the agent's.")
+SECURITY = needless("The chart gives the agent the privileges that it needs.")
+RESOURCES = needless("It is sized for another program. The chart's `resources` fit the agent.")
+HOST_NETWORK = if_on(unsupported("The agent's pod does not use the host's network."))
+RUNTIME = needless("The agent runs on the default runtime. So can GPU pods.")
+HOOK = needless("The agent runs no hook in containers. For the few images that need one, see injection.hook.")
+MPS = needless("The agent runs the MPS daemons itself, in a directory of its own.")
+PRIORITY = carried("priorityClassName", NAME)
+TOLERATIONS = each(_toleration)
+PULL_SECRETS = each(_pull_secret)
+UPDATE_TYPE = carried("updateStrategy.type", TypeAdapter(Literal["RollingUpdate", "OnDelete"]))
+ROLLING_UPDATE: Table = {"maxUnavailable": _max_unavailable, "maxSurge": unless("0", "It is off.", _NO_SURGE)}
+
+POD: Table = {
+    "nodeSelector": node_selector(),
+    "affinity": affinity,
+    "tolerations": TOLERATIONS,
+    "priorityClassName": PRIORITY,
+    "updateStrategy": {"type": UPDATE_TYPE, "rollingUpdate": ROLLING_UPDATE},
+    "podAnnotations": pairs("podAnnotations"),
+    "podSecurityContext securityContext": SECURITY,
+}
+RELEASE: Table = {
+    "image": IMAGE,
+    "imagePullSecrets": PULL_SECRETS,
+    "nameOverride fullnameOverride namespace namespaceOverride selectorLabelsOverride": NAMES,
+    "allowDefaultNamespace": NAMES,
+    "global": needless("Helm adds it for a chart inside another."),
+}
