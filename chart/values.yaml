@@ -29,7 +29,7 @@ config:
   default: ""
   fallbackStrategies: [named, single]
 
-# A second container for the MPS daemons, so that their clients outlive a crash of the agent.
+# A second container for the MPS daemons of configs and of claims, so that their clients outlive a crash of the agent.
 mps:
   enabled: false
   # No memory limit: the driver's MPS servers run here, and their size depends on the workloads.
@@ -82,6 +82,13 @@ mig:
   config: null
   # Or the name of a ConfigMap of your own, which has it under config.yaml.
   configMap: ""
+
+# The cluster's side of DRA (docs/dra.md). settings.dra.enabled turns the plugin on.
+dra:
+  # gpu.nvidia.com and mig.nvidia.com. auto: with the plugin. Set false while NVIDIA's chart owns them.
+  deviceClasses: auto
+  # Serves requests for nvidia.com/gpu through DRA on nodes with no device plugin. Needs the gate DRAExtendedResource.
+  extendedResource: false
 
 # The kubelet's --root-dir on the host.
 kubeletDir: /var/lib/kubelet
@@ -139,6 +146,8 @@ rbac:
   create: true
   # Grant NodeFeatures, where a config file asks for them. settings.labeller.nodeFeature implies this.
   nodeFeatures: false
+  # Grant what DRA needs, where a config file turns it on. settings.dra.enabled implies this.
+  dra: false
   # Lets a MIG change see when paused third-party pods have ended. It shows every pod's spec to the agents.
   listPods: false
   # The same for eviction, of any pod. settings.mig.evict implies this.

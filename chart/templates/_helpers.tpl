@@ -63,6 +63,13 @@ labels:
 {{- end -}}
 {{- end -}}
 
+{{/* Not empty if DRA is on, on any node. */}}
+{{- define "agent.dra" -}}
+{{- if or .Values.rbac.dra (dig "dra" "enabled" false .Values.settings) -}}
+true
+{{- end -}}
+{{- end -}}
+
 {{/* Not empty if the agent needs OpenShift's privileged SCC. */}}
 {{- define "agent.needsScc" -}}
 {{- $wanted := toString .Values.openshift.scc -}}

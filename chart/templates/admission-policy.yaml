@@ -29,6 +29,10 @@ spec:
         apiVersions: ["*"]
         operations: [CREATE, UPDATE]
         resources: [nodefeatures]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
   matchConditions:
     - name: from-the-agent
       expression: >-
@@ -97,6 +101,12 @@ spec:
           variables.labels[0][?'nfd.node.kubernetes.io/node-name'].orValue('?') == variables.node &&
           variables.now.spec.?labels.orValue({}).all(key, key.matches(variables.ours)))
       message: gpu-node-agent may write only its own labels, in its own Node's NodeFeature
+    {{- /* A slice in another node's pool could hide that node's devices from the scheduler. */}}
+    - expression: >-
+        variables.kind != 'resourceslices' || [variables.now, variables.before].all(s, s == null ||
+          (s.spec.driver == 'gpu.nvidia.com' && s.spec.?nodeName.orValue('?') == variables.node &&
+            s.spec.pool.name == variables.node))
+      message: gpu-node-agent may write only the ResourceSlices of gpu.nvidia.com, in its own Node's pool
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

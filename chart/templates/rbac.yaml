@@ -14,7 +14,20 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
-  {{- if .Values.rbac.listPods }}
+  {{- if include "agent.dra" . }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, update, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    resourceNames: [gpu.nvidia.com, mig.nvidia.com]
+    verbs: [get]
+  {{- end }}
+  {{- /* DRA rebuilds a lost checkpoint from the claims of the node's pods. */}}
+  {{- if or .Values.rbac.listPods (include "agent.dra" .) }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]

@@ -7,12 +7,13 @@ from agent.kube.watch import view_of
 from agent.model.node import Condition, Wish
 from tests.e2e.harness.node import NAME
 from tests.e2e.harness.release import NAMESPACE
-from tests.e2e.harness.token import create, patch, refusals
+from tests.e2e.harness.token import create, delete, patch, refusals
 from tests.e2e.harness.waiting import eventually
 
 OTHER = "other-node"
 THEIR_TAINT = {"key": "theirs", "effect": "PreferNoSchedule"}
 STARTUP_TAINT = {"key": "starting", "effect": "PreferNoSchedule"}
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 OUR_LABEL = {"metadata": {"labels": {"nvidia.com/gpu.count": "1"}}}
 NODE_FEATURES = {
     "apiVersion": "apiextensions.k8s.io/v1",
@@ -77,12 +78,22 @@ def node_feature(named=NAME, about=NAME, label="nvidia.com/gpu.count"):
     return create(f"/apis/nfd.k8s-sigs.io/v1alpha1/namespaces/{NAMESPACE}/nodefeatures", body)
 
 
+def resource_slice(node=NAME, pool=NAME, driver="gpu.nvidia.com"):
+    place = {"nodeName": node} if node else {"allNodes": True}
+    spec = {"driver": driver, "pool": {"name": pool, "generation": 1, "resourceSliceCount": 1}, **place}
+    metadata = {"name": f"of-{node}"}
+    return {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
+
+
 @pytest.fixture
 def neighbours(node):
-    """A second Node, on which the DaemonSet places nothing, and NFD's API."""
+    """A second Node, on which the DaemonSet places nothing, a slice of each Node, and NFD's API."""
     node.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": OTHER}})
     node.create(NODE_FEATURES)
+    for name in (NAME, OTHER):
+        node.create(resource_slice(name, name))
     yield
+    node.kubectl("delete", "resourceslices", "--all")
     node.kubectl("delete", f"node/{OTHER}", f"crd/{NODE_FEATURES['metadata']['name']}")
 
 
@@ -94,7 +105,8 @@ def test_token_changes_only_the_agents_keys_on_its_own_node(node, sim, release):
             "migStrategy": "single",
             "readiness": {"startupTaint": "starting"},
             "labeller": {"nodeFeature": True},
-        }
+        },
+        rbac={"dra": True},
     )
     eventually("the policy to be in force", lambda: refusals(agent, patch(OTHER, OUR_LABEL))[0])
     node.await_condition("DriverMissing")
@@ -118,6 +130,8 @@ def test_token_changes_only_the_agents_keys_on_its_own_node(node, sim, release):
         patch(NAME, {"spec": {"taints": [THEIR_TAINT]}}),
         event(NAME),
         node_feature(),
+        create(SLICES, resource_slice() | {"metadata": {"name": "new"}}),
+        delete(f"{SLICES}/of-{NAME}"),
     ]
     assert refusals(agent, *allowed) == [None] * len(allowed)
 
@@ -130,6 +144,11 @@ def test_token_changes_only_the_agents_keys_on_its_own_node(node, sim, release):
         ("own Node's NodeFeature", node_feature(named=OTHER)),
         ("own Node's NodeFeature", node_feature(about=OTHER)),
         ("own Node's NodeFeature", node_feature(label="example.com/trusted")),
+        ("own Node's pool", create(SLICES, resource_slice(node=OTHER))),
+        ("own Node's pool", create(SLICES, resource_slice(node="") | {"metadata": {"name": "new"}})),
+        ("own Node's pool", create(SLICES, resource_slice(pool=OTHER))),
+        ("own Node's pool", create(SLICES, resource_slice(driver="other.example.com"))),
+        ("own Node's pool", delete(f"{SLICES}/of-{OTHER}")),
     ]
     reasons = refusals(agent, *(request for _, request in refused))
     pairs = zip(refused, reasons, strict=True)

@@ -243,6 +243,7 @@ def test_takes_a_mig_file_from_a_config_map_but_not_both(render):
     [
         ({}, []),
         ({"rbac": {"listPods": True}}, ["pods"]),
+        ({"settings": {"dra": {"enabled": True}}}, ["pods"]),
         ({"rbac": {"evictPods": True}}, ["pods/eviction"]),
         ({"settings": {"mig": {"evict": True}}}, ["pods/eviction"]),
     ],
@@ -250,3 +251,44 @@ def test_takes_a_mig_file_from_a_config_map_but_not_both(render):
 def test_grants_rights_over_pods_only_when_asked(render, values, granted):
     [role] = of_kind("ClusterRole", render(values))
     assert [name for rule in role["rules"] for name in rule["resources"] if "pods" in name] == granted
+
+
+DRA = {"settings": {"dra": {"enabled": True}}}
+
+
+def cluster_of(release, *versions):
+    return "--kube-version", release, *(f"--api-versions=resource.k8s.io/{version}" for version in versions)
+
+
+@pytest.mark.parametrize(
+    ("release", "version"), [("1.32.1", "v1beta1"), ("1.33.0", "v1beta2"), ("1.35.0", "v1")]
+)
+def test_device_classes_use_the_newest_version_of_the_cluster(render, release, version):
+    classes = of_kind("DeviceClass", render(DRA, *cluster_of(release, version)))
+    assert [each["metadata"]["name"] for each in classes] == ["gpu.nvidia.com", "mig.nvidia.com"]
+    assert {each["apiVersion"] for each in classes} == {f"resource.k8s.io/{version}"}
+    assert not any("extendedResourceName" in each["spec"] for each in classes)
+
+
+@pytest.mark.parametrize(
+    ("values", "classes", "rules"),
+    [({}, 0, 0), (DRA | {"dra": {"deviceClasses": False}}, 0, 3), ({"rbac": {"dra": True}}, 2, 3)],
+)
+def test_dra_objects_come_only_when_asked(render, values, classes, rules):
+    objects = render(values, *cluster_of("1.34.0", "v1"))
+    [role] = of_kind("ClusterRole", objects)
+    assert len(of_kind("DeviceClass", objects)) == classes
+    assert sum(rule["apiGroups"] == ["resource.k8s.io"] for rule in role["rules"]) == rules
+
+
+@pytest.mark.parametrize(
+    ("values", "release", "message"),
+    [
+        (DRA, "1.31.0", "Use Kubernetes 1.34"),
+        (DRA | {"dra": {"extendedResource": True}}, "1.33.0", "1.34 or later"),
+        ({"dra": {"extendedResource": True}}, "1.34.0", "set settings.dra.enabled"),
+    ],
+)
+def test_dra_values_that_cannot_work_are_refused(render, values, release, message):
+    with pytest.raises(CommandError, match=message):
+        render(values, *cluster_of(release, "v1beta2"))

@@ -26,6 +26,10 @@ def create(path, body):
     return "POST", f"{path}?dryRun=All", "application/json", body
 
 
+def delete(path):
+    return "DELETE", path, "application/json", {"dryRun": ["All"]}
+
+
 def refusals(agent, *requests):
     """For each request the server's reason, or None if it passed."""
     printed = agent.exec("python3", "-c", _CLIENT, stdin=json.dumps(requests))
