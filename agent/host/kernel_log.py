@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import anyio
+from asyncinotify import Inotify, Mask
 
 from agent.host.tree import Host
 
@@ -15,7 +16,7 @@ _RECORD = re.compile(rb"\d+,(\d{1,20}),\d+,[^;]*;(.*)")
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _BYTES_AT_ONCE = 2**17
 _READ_BYTES = 16384  # one record always fits
-_DEVICE_SECONDS, _FILE_SECONDS = 2, 0.25
+_SIGNALLED_SECONDS, _UNSIGNALLED_SECONDS = 10, 0.25
 
 
 class Record(NamedTuple):
@@ -40,6 +41,7 @@ class KernelLog:
         self._descriptor: int | None = None
         self._identity: object = None
         self._is_device = False
+        self._growth: Inotify | None = None
         self._rest = b""
 
     def read(self) -> list[Record] | None:
@@ -59,17 +61,23 @@ class KernelLog:
         return list(parse_records(whole)) if data else None
 
     async def wait(self) -> None:
-        if self._descriptor is not None and self._is_device:
-            with anyio.move_on_after(_DEVICE_SECONDS), suppress(anyio.ClosedResourceError):
+        with anyio.move_on_after(_SIGNALLED_SECONDS), suppress(anyio.ClosedResourceError):
+            if self._growth:
+                await anyio.wait_readable(self._growth.fd)
+                os.read(self._growth.fd, _READ_BYTES)
+            elif self._descriptor is not None and self._is_device:
                 await anyio.wait_readable(self._descriptor)
-        else:
-            await anyio.sleep(_FILE_SECONDS)
+            else:
+                await anyio.sleep(_UNSIGNALLED_SECONDS)
 
     def close(self) -> None:
         if self._descriptor is not None:
             anyio.notify_closing(self._descriptor)
             os.close(self._descriptor)
-        self._descriptor, self._rest = None, b""
+        if self._growth:
+            anyio.notify_closing(self._growth.fd)
+            self._growth.close()
+        self._descriptor, self._growth, self._rest = None, None, b""
 
     def _open(self) -> None:
         resolved = self._host.resolve(PATH)
@@ -85,3 +93,8 @@ class KernelLog:
                 self._is_device = entry.is_character_device
             except OSError as error:
                 self.error = error.strerror
+            if entry.is_file:
+                with suppress(OSError):
+                    growth = Inotify()
+                    growth.add_watch(self._host.local(resolved), Mask.MODIFY | Mask.ATTRIB | Mask.MOVE_SELF)
+                    self._growth = growth

@@ -7,7 +7,7 @@ a time, and nothing else in the agent calls `realpath`, `exists` or `glob` on a 
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,6 +19,7 @@ MAX_LINKS = 40
 MAX_FILE_BYTES = 8 * 2**20
 # Their timestamps say nothing about their content.
 _VIRTUAL = ("/proc/", "/sys/")
+_TELLING = ("/proc/", "/sys/module/")
 # Timestamps are coarse, so a directory that changed this recently may change again and keep its own.
 _SETTLED_NANOSECONDS = 10**9
 
@@ -51,6 +52,14 @@ class Entry(NamedTuple):
         return stat.S_ISCHR(self.mode)
 
 
+Look = tuple[tuple[Callable[[str], Any], str], Any]
+"""How a path was looked at, the path, and what was seen."""
+
+
+def any_changed(looks: Iterable[Look]) -> bool:
+    return any(probe(path) != seen for (probe, path), seen in looks)
+
+
 def _entry(path: str) -> Entry | None:
     try:
         found = os.lstat(path)
@@ -75,15 +84,18 @@ def _is_recent(modified: int | None) -> bool:
 
 
 def _names(path: str) -> list[str]:
-    with suppress(OSError):
+    try:
         return sorted(os.listdir(path))
-    return []
+    except OSError:
+        return []
 
 
 def _content(path: str) -> bytes | None:
-    with suppress(OSError), open(path, "rb") as file:
-        chunks = iter(lambda: file.read(2**16), b"")
-        return b"".join(chunk for _, chunk in zip(range(MAX_FILE_BYTES >> 16), chunks, strict=False))
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        content = bytearray()
+        while len(content) < MAX_FILE_BYTES and (more := file.read(2**16)):
+            content += more
+        return bytes(content)
     return None
 
 
@@ -198,7 +210,24 @@ class TracedHost(Host):
         self._seen: dict[tuple[Callable[[str], Any], str], Any] = {}
 
     def changed(self) -> bool:
-        return any(probe(path) != seen for (probe, path), seen in list(self._seen.items()))
+        return any_changed(list(self._seen.items()))
+
+    def telltales(self) -> Iterator[Look]:
+        """The few looks in /proc and /sys/module that show a module, a GPU or a MIG instance come or go."""
+        for (probe, path), seen in self._seen.items():
+            merely_exists = probe is _entry and seen is not None
+            if f"{path}/".startswith(_TELLING, len(self._prefix)) and not merely_exists:
+                yield (probe, path), seen
+
+    def stored_paths(self) -> Iterator[tuple[str, bool]]:
+        """The directories and regular files outside /proc and /sys, and whether each is a directory."""
+        yield f"{self._prefix}/", True
+        for (_, path), seen in self._seen.items():
+            if isinstance(seen, Entry) and (seen.is_directory or seen.is_file) and not self._is_virtual(path):
+                yield path, seen.is_directory
+
+    def _is_virtual(self, local: str) -> bool:
+        return f"{local}/".startswith(_VIRTUAL, len(self._prefix))
 
     def untraced(self) -> Host:
         return Host(self.root)

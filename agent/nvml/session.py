@@ -1,5 +1,6 @@
 """One driver's NVML, for as long as that driver lasts, however many workers that takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,12 +39,20 @@ class _Suspect:
 class Session:
     """Calls run one after another, so a hang or a crash is always pinned on the right GPU."""
 
-    def __init__(self, workers: Workers, nvml: Path, cuda: Path, seconds: float) -> None:
+    def __init__(
+        self,
+        workers: Workers,
+        nvml: Path,
+        cuda: Path,
+        seconds: float,
+        on_suspect: Callable[[], None] = lambda: None,
+    ) -> None:
         self.cuda_version: int | None = None
         self.gpu_count = 0
         self._workers = workers
         self._libraries = (str(nvml), str(cuda))
         self._seconds = seconds
+        self._on_suspect = on_suspect
         self._worker: Worker | None = None
         self._turn = anyio.Lock()
         self._closed = False
@@ -51,7 +60,11 @@ class Session:
 
     @property
     def lost_worker(self) -> bool:
-        return self._worker is not None and not self._worker.usable
+        return (worker := self._worker) is not None and not worker.usable
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
 
     async def count(self) -> int:
         count: int = await self.ask("count")
@@ -77,6 +90,7 @@ class Session:
                     probe = ("gpu", index) if _changes(arguments) else (query, index, *arguments)
                     suspect = self._suspects[index] = _Suspect(str(error), probe)
                     suspect.next_probe = anyio.current_time() + suspect.backoff.next()
+                    self._on_suspect()
         raise GpuUnresponsiveError(self._suspects[index].reason)
 
     async def _ask(self, query: str, *arguments: object) -> Any:

@@ -17,6 +17,10 @@ class Farewell:
         self._leaving: Driver | None = None
         self._until = 0.0
 
+    def is_possible(self, in_use: Driver | None) -> bool:
+        """If not, `cause` has nothing new to say until the driver changes."""
+        return bool(self._leaving or (in_use and in_use.root == CONTAINER_ROOT))
+
     def cause(self, in_use: Driver | None) -> str | None:
         """Why the driver should be left alone right now, if it should."""
         ready = bool(self._host.resolve(OPERATOR_CONTAINER_READY))

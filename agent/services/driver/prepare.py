@@ -18,6 +18,8 @@ from agent.model.paths import HostPath, under
 from agent.services.driver.files import SOCKETS
 from agent.services.driver.nodes import Numbers, expected_numbers, is_outdated, present_nodes
 
+CHAR_LINKS = HostPath("/dev/char")
+
 log = Log("driver")
 
 
@@ -53,7 +55,7 @@ def prepare_host(
     # runc names devices to systemd by these links. Without them, a daemon-reload takes a container's GPUs.
     for node in present_nodes(host, dev_root).values():
         if node.numbers and node.path.startswith(("/dev/nvidia", "/dev/gdrdrv")):
-            link = HostPath("/dev/char/{}:{}".format(*node.numbers))
+            link = under(CHAR_LINKS, "{}:{}".format(*node.numbers))
             if not (entry := host.entry(link)) or entry.numbers != node.numbers:
                 with attempt(link):
                     writer.link(link, node.host_path)

@@ -1,11 +1,13 @@
 """One look at the node, from files to GPUs, that ends in a snapshot. The agent and `doctor` share it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from agent.host import pci
 from agent.host.blocking import off_loop
-from agent.host.tree import Host
+from agent.host.sentry import Sentry
+from agent.host.tree import Host, TracedHost
 from agent.model import problems
 from agent.model.devices import Gpu, Link
 from agent.model.driver import Driver, Flaw, Rejection
@@ -17,33 +19,55 @@ from agent.nvml.scan import read_gpus, read_links
 from agent.nvml.session import Session
 from agent.services.driver.evidence import Evidence, explain_absence, gather
 from agent.services.driver.nodes import check_nodes, find_dev_root
-from agent.services.driver.prepare import prepare_host, prepare_pod
+from agent.services.driver.prepare import CHAR_LINKS, prepare_host, prepare_pod
 from agent.services.driver.roster import not_taken, with_failed
 from agent.settings.core import DriverSettings
+
+_TO_RETRY = (problems.PREPARATION_FAILED.code, problems.DEVICE_NODE_MISSING.code, problems.UVM_MISSING.code)
 
 
 class _NoGpuListedError(NvmlError):
     pass
 
 
+class _Settled(NamedTuple):
+    """A snapshot that left nothing to try again, and what it was made from besides the host's files."""
+
+    snapshot: Snapshot
+    settings: DriverSettings
+    answering: list[Gpu]
+
+
 class Surveyor:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, on_suspect: Callable[[], None] = lambda: None) -> None:
         self.workers = Workers()
         self.session: Session | None = None
         self._host = host
+        self._on_suspect = on_suspect
+        self._sentry = Sentry()
         self._evidence: Evidence | None = None
         self._node_trail = host.traced()
+        self._relied_on: tuple[TracedHost, ...] = ()
         self._loaded: object = None
         self._linked: object = None
         self._last = Snapshot()
+        self._settled: _Settled | None = None
 
     def outdated(self) -> bool:
         """Whether anything has changed on the host that the last survey relied on. This blocks."""
-        return self._evidence is None or self._evidence.host.changed() or self._node_trail.changed()
+        return not self._relied_on or self._sentry.changed(*self._relied_on)
 
     async def survey(self, settings: DriverSettings) -> Snapshot:
-        evidence = self._evidence = await off_loop(self._fresh_evidence, settings.root)
-        self._node_trail = self._host.traced()
+        evidence, settled = self._evidence, self._settled
+        if not (evidence and settled and settled.settings == settings) or await off_loop(self.outdated):
+            self._settled = None
+            evidence = self._evidence = await off_loop(self._fresh_evidence, settings.root)
+            self._node_trail = self._host.traced()
+        self._last = await self._conclude(evidence, settings)
+        self._relied_on = (evidence.host, self._node_trail)
+        return self._last
+
+    async def _conclude(self, evidence: Evidence, settings: DriverSettings) -> Snapshot:
         rejected = list(evidence.rejected)
         # The driver in use is tried first, so that a broken rival never costs it its worker.
         in_use = self._last.driver.nvml if self._last.driver else None
@@ -59,24 +83,22 @@ class Surveyor:
             reason = f"would do, but {driver.nvml} is in use"
             rejected += [Rejection(other.nvml, Flaw.NOT_NEEDED, reason) for other in candidates]
             findings = (*snapshot.findings, *self._root_unused(driver, settings.root))
-            self._last = replace(snapshot, rejected=tuple(rejected), findings=findings)
-            return self._last
+            return replace(snapshot, rejected=tuple(rejected), findings=findings)
 
         self.drop_session()
         cause = explain_absence(evidence, rejected)
-        self._last = Snapshot(
+        return Snapshot(
             DriverState.NO_GPU if cause.code == problems.NO_GPU.code else DriverState.WAITING,
             rejected=tuple(rejected),
             cards=evidence.cards or (),
             gpus=self._last.gpus,
             findings=(cause,),
         )
-        return self._last
 
     def drop_session(self) -> None:
         if self.session:
             self.session.close()
-        self.session = self._loaded = self._linked = None
+        self.session = self._loaded = self._linked = self._settled = None
 
     async def close(self, seconds: float = 2) -> bool:
         """Let go of the driver. True once no worker is left."""
@@ -90,16 +112,25 @@ class Surveyor:
         return gather(self._host, root)
 
     async def _with_driver(self, driver: Driver, evidence: Evidence, settings: DriverSettings) -> Snapshot:
+        # A trail that the sentry has been given must not grow.
+        trail = self._host.traced() if self._settled else self._node_trail
+
         def prepare(gpus: tuple[Gpu, ...]) -> tuple[HostPath, list[Finding]]:
-            dev_root = find_dev_root(self._node_trail, driver, settings.dev_root)
+            dev_root = find_dev_root(trail, driver, settings.dev_root)
             arguments = (self._host, evidence.current_kernel(), driver, dev_root, gpus)
             findings = prepare_host(*arguments) if settings.prepare_node else []
             prepare_pod(*arguments)
             return dev_root, findings
 
-        dev_root, findings = await off_loop(prepare, self._last.gpus)
+        settled, self._settled = self._settled, None
+        dev_root, findings = (
+            (settled.snapshot.dev_root, []) if settled else await off_loop(prepare, self._last.gpus)
+        )
         session = self._session_for(driver, evidence, settings.timeout)
         answering, failures = await read_gpus(session)
+        if settled and not failures and answering == settled.answering:  # as nearly always
+            self._settled = settled
+            return settled.snapshot
         if failures:
             await session.count()  # raises if it is the driver that went, for which no GPU is to blame
         if not (answering or failures or self._last.gpus):
@@ -114,6 +145,7 @@ class Surveyor:
             failed = findings if located == self._last.gpus else prepare(located)[1]
             self._node_trail = self._host.traced()
             nodes = check_nodes(self._node_trail, evidence.current_kernel(), dev_root, located)
+            self._node_trail.names(CHAR_LINKS)  # so that a deleted link is made again
             unclaimed = not_taken(evidence.cards or (), located, session.gpu_count) if not failures else ()
             return Snapshot(
                 DriverState.READY,
@@ -128,15 +160,17 @@ class Surveyor:
                 findings=(*faults, *nodes.findings, *failed, *unclaimed),
             )
 
-        return await off_loop(finish)
+        snapshot = await off_loop(finish)
+        if not (failures or any(found.code in _TO_RETRY for found in snapshot.findings)):
+            self._settled = _Settled(snapshot, settings, answering)
+        return snapshot
 
     def _session_for(self, driver: Driver, evidence: Evidence, seconds: float) -> Session:
         loaded = (driver.nvml, driver.identity, evidence.kernel.version, evidence.kernel.gpu_minors, seconds)
         if self.session is None or loaded != self._loaded:
             self.drop_session()
-            self.session = Session(
-                self.workers, self._host.local(driver.nvml), self._host.local(driver.cuda), seconds
-            )
+            libraries = self._host.local(driver.nvml), self._host.local(driver.cuda)
+            self.session = Session(self.workers, *libraries, seconds, self._on_suspect)
             self._loaded = loaded
         return self.session
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from agent.errors import FatalError
-from agent.host.blocking import off_loop
+from agent.host.blocking import poll_off_loop
 from agent.host.tree import Host
 from agent.log import Log
 from agent.model import problems
@@ -20,6 +20,7 @@ from agent.services.driver.exclusive import Exclusive
 from agent.services.driver.farewell import Farewell
 from agent.services.driver.survey import Surveyor
 from agent.settings.core import DriverSettings
+from agent.state.bus import Subscription
 from agent.state.shared import State
 
 _POLL_SECONDS = 0.5
@@ -33,7 +34,8 @@ log = Log("driver")
 class DriverWatcher:
     def __init__(self, state: State, host: Host) -> None:
         self._state = state
-        self._surveyor = Surveyor(host)
+        self._suspicion = Subscription()
+        self._surveyor = Surveyor(host, self._suspicion.wake)
         self.nvml = Nvml(self._surveyor.workers, lambda: self._surveyor.session)
         self._farewell = Farewell(host)
         self._recovered = False
@@ -81,9 +83,10 @@ class DriverWatcher:
         )
 
     async def _until_asked(self, *, to_release: bool) -> None:
-        with self._state.bus.subscribe(Coordination) as changes:
+        with self._state.bus.subscribe(Coordination, Snapshot) as changes:
             while bool(self._release_cause()) != to_release:
-                await changes.wait(_POLL_SECONDS)
+                possible = self._farewell.is_possible(self._state.inventory.current.driver)
+                await changes.wait(_POLL_SECONDS if possible else None)
 
     async def _release(self) -> None:
         def say(state: DriverState, finding: Finding) -> None:
@@ -131,20 +134,20 @@ class DriverWatcher:
                 retry.reset()
 
     async def _until_outdated(self, snapshot: Snapshot, settings: DriverSettings) -> None:
-        self._recovered = False
-        while True:
-            await anyio.sleep(
-                _WAITING_POLL_SECONDS if snapshot.state is DriverState.WAITING else _POLL_SECONDS
-            )
-            session = self._surveyor.session
+        def is_outdated() -> bool:
+            session, wanted = self._surveyor.session, self._state.settings.current.driver
             if self._recovered or (session and session.lost_worker):
-                return
-            if self._state.settings.current.driver != settings or await off_loop(self._surveyor.outdated):
-                return
+                return True
+            return (wanted is not settings and wanted != settings) or self._surveyor.outdated()
+
+        self._recovered = False
+        waiting = snapshot.state is DriverState.WAITING
+        await poll_off_loop(is_outdated, _WAITING_POLL_SECONDS if waiting else _POLL_SECONDS)
 
     async def _probe_suspects(self) -> None:
         while True:
-            await anyio.sleep(1)
+            session = self._surveyor.session
+            await self._suspicion.wait(1 if session and session.has_suspects else None)
             if self._surveyor.session and await self._surveyor.session.probe_suspects():
                 self._recovered = True
 

@@ -28,6 +28,7 @@ log = Log("injection")
 
 
 async def keep_deliverable(state: State, host: Host) -> None:
+    done_for, trail = None, host.traced()
     with state.bus.subscribe(Snapshot, Runtime, Settings) as changes:
         while True:
             await changes.wait(_RECHECK_SECONDS)
@@ -36,7 +37,13 @@ async def keep_deliverable(state: State, host: Host) -> None:
             if snapshot.driver is None or runtime is None:
                 continue
             settings = state.settings.current.injection
-            delivery, findings = await off_loop(_deliver, host, snapshot, snapshot.driver, runtime, settings)
+            if (snapshot, runtime, settings) == done_for and not await off_loop(trail.changed):
+                continue
+            # Its own writes change the trail, so one more round follows, which finds nothing to write.
+            trail = host.traced()
+            delivery, findings = await off_loop(_deliver, trail, snapshot, snapshot.driver, runtime, settings)
+            unwritten = any(finding.code == problems.INJECTION_NOT_WRITTEN.code for finding in findings)
+            done_for = None if unwritten else (snapshot, runtime, settings)
             if delivery.strategies != state.delivery.current.strategies:
                 strategies = ",".join(sorted(delivery.strategies))
                 log.info(
@@ -71,13 +78,14 @@ def _deliver(
 
     if settings.mask_cuda_compat and (plain or with_cdi):
         with _writing(links.DIRECTORY, findings, needed=True):
-            HostWriter(host).directory(EMPTY_DIRECTORY)
+            if not ((entry := host.entry(EMPTY_DIRECTORY)) and entry.is_directory):
+                HostWriter(host).directory(EMPTY_DIRECTORY)
     # What was once handed out is kept current too: the containers of older pods restart with it.
     if plain or host.resolve(links.DIRECTORY):
         with _writing(links.DIRECTORY, findings, needed=plain):
             links.retarget(host, targets)
     directory = cdi_directory(settings, runtime)
-    others = [other for other in (*DEFAULT_CDI_DIRS, *runtime.cdi_dirs) if _has_spec(host, other)]
+    others = [other for other in (directory, *DEFAULT_CDI_DIRS, *runtime.cdi_dirs) if _has_spec(host, other)]
     if with_cdi or others:
         with _writing(directory, findings, needed=with_cdi):
             _write_spec(host, cdi.render_spec(plan), directory, others)
