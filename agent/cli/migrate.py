@@ -1,9 +1,10 @@
 import argparse
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from textwrap import wrap
+from textwrap import TextWrapper
 from typing import Any
 
 import yaml
@@ -20,7 +21,7 @@ _HEADINGS = {
     Fate.STAYS: "Stays with NVIDIA's software",
     Fate.NOT_SUPPORTED: "Not supported",
 }
-_WIDTH = 100
+_WRAPPER = TextWrapper(100, break_long_words=False, break_on_hyphens=False)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,13 +62,14 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        # Helm takes y, n, 1e3 and 0o7 for booleans and numbers, where PyYAML sees text.
-        typed = data.lower() in ("y", "n") or (data[:1] in "+-.0123456789" and data[-1:].isalnum())
-        style = "|" if "\n" in data else '"' if typed and data[-1:] != "s" else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+# Helm takes these for booleans and numbers where PyYAML sees text, so they need quotes.
+_Dumper.add_implicit_resolver(
+    "!typed", re.compile(r"[yYnN]$|[-+]?(0[oOxXbB][0-9a-fA-F_]+|[0-9_.]+([eE][-+]?[0-9]+)?)$"), None
+)
 
 
 def _title(document: Document) -> str:
@@ -98,17 +100,12 @@ def _section(heading: str, rows: list[tuple[str, str]]) -> Iterator[str]:
         yield from ("", heading)
     for row in rows:
         for words, indent in zip(row, ("  ", "      "), strict=True):
-            lines = wrap(
-                printable(words), _WIDTH - len(indent), break_long_words=False, break_on_hyphens=False
-            )
-            yield from (indent + line for line in lines)
+            yield from (indent + line for line in _WRAPPER.wrap(printable(words)))
 
 
 def _as_json(documents: list[Document], draft: Draft) -> dict[str, Any]:
     return {
-        "read": [
-            {"file": each.whole.file, "line": each.whole.line, "as": _title(each)} for each in documents
-        ],
+        "read": [{"file": doc.whole.file, "line": doc.whole.line, "as": _title(doc)} for doc in documents],
         "values": draft.values,
         "keys": [
             {

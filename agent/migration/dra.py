@@ -8,10 +8,10 @@ from pydantic import TypeAdapter
 from agent.migration import pod
 from agent.migration.draft import Draft, Fate
 from agent.migration.rules import (
-    OFF,
     Rule,
     Source,
     Table,
+    if_enabled,
     if_on,
     needless,
     setting,
@@ -24,6 +24,7 @@ from agent.migration.tree import Entry
 from agent.migration.variables import OBSOLETE, VARIABLES, env
 
 _DOMAINS = stays("It is for ComputeDomains, which only NVIDIA's driver serves.")
+_NO_DOMAINS = if_enabled(unsupported("The agent serves no ComputeDomains."), default=True)
 _METRICS = needless("The agent has one port for its probes and metrics, and its own names for DRA's metrics.")
 _ALWAYS = needless("The agent needs no gate for this.")
 
@@ -46,13 +47,6 @@ def _verbosity(entry: Entry, draft: Draft) -> None:
         draft.note(entry, Fate.NOT_NEEDED, "The agent's usual log level matches it.")
 
 
-def _domains(entry: Entry, draft: Draft) -> None:
-    if entry.at("enabled").switch(default=True):
-        draft.note(entry, Fate.NOT_SUPPORTED, "The agent serves no ComputeDomains (NVLink between nodes).")
-    else:
-        OFF(entry, draft)
-
-
 _GATES: Table = {
     "DynamicMIG": setting("dra.dynamic_mig"),
     "TimeSlicingSettings MPSSupport NVMLDeviceHealthCheck": _ALWAYS,
@@ -68,7 +62,7 @@ _CONTAINER: Table = {
     "healthcheckPort healthcheck": _METRICS,
 }
 _TABLE: Table = {
-    "resources": {"gpus": {"enabled": toggle("dra")}, "computeDomains": _domains},
+    "resources": {"gpus": {"enabled": toggle("dra")}, "computeDomains": _NO_DOMAINS},
     "gpuResourcesEnabledOverride": needless("The agent never offers one GPU through both APIs."),
     "featureGates": _GATES,
     "nvidiaDriverRoot": VARIABLES["NVIDIA_DRIVER_ROOT"],
@@ -82,23 +76,20 @@ _TABLE: Table = {
         "kubeletRegistrarDirectoryPath": _kubelet_dir("plugins_registry"),
         "containers": {"gpus init": _CONTAINER, "computeDomains": _DOMAINS},
         "metrics": _METRICS,
-        "networkPolicy": {"enabled": if_on(unsupported("The chart makes no NetworkPolicy."))},
+        "networkPolicy": if_enabled(unsupported("The chart makes no NetworkPolicy.")),
     },
     "serviceAccount": {
         "annotations": pod.pairs("serviceAccount.annotations"),
         "create name": pod.NAMES,
     },
-    "webhook": lambda entry, draft: (_NO_WEBHOOK if entry.at("enabled").switch(default=False) else OFF)(
-        entry, draft
-    ),
+    "webhook": if_enabled(unsupported("There is no webhook. A bad config is refused when its pod starts.")),
     "controller": _DOMAINS,
     **pod.RELEASE,
 }
-_NO_WEBHOOK = unsupported("There is no webhook. A claim's bad config is refused when its pod starts.")
 _OF_OPERATOR: Table = {
     "featureGates": _GATES,
     "gpus": {"kubeletPlugin": _CONTAINER},
-    "computeDomains": _domains,
+    "computeDomains": _NO_DOMAINS,
     "imagePullSecrets": pod.PULL_SECRETS,
     "repository image version imagePullPolicy": pod.IMAGE,
 }

@@ -23,9 +23,7 @@ FAIL_ON_INIT = "It is left out: the agent waits for a missing driver and says wh
 NEEDS_TOOLKIT = (
     "envvar and volume-mounts are left out, since they need NVIDIA's container toolkit. The agent needs none."
 )
-_IGNORED = (
-    "It is left out: NVIDIA's plugin ignored it, and the agent would not, which would change your resources."
-)
+_IGNORED = "It is left out: NVIDIA's plugin ignored it, and here it would change your resources."
 _KEY = TypeAdapter[str](Annotated[str, Field(pattern=r"^[-._a-zA-Z0-9]+$")])
 _FALLBACKS = TypeAdapter[Any](
     Annotated[list[Literal["named", "single", "empty"]], Field(min_length=1), CommaSeparated]
@@ -79,9 +77,7 @@ def _config(entry: Entry, draft: Draft) -> None:
     for warning in loaded.warnings:
         draft.note(entry, Fate.NOT_NEEDED, f"In it, {warning.removeprefix(file.name).split(': ', 1)[-1]}")
     if loaded.settings.sharing.mps:
-        draft.add(
-            "mps.enabled", True, "A config uses MPS, and its clients then outlive a crash of the agent."
-        )
+        draft.add("mps.enabled", True, "A config uses MPS. This lets its clients outlive an agent's crash.")
 
 
 def _prune(config: Any) -> Iterator[tuple[KeyPath, str]]:
@@ -175,6 +171,8 @@ def config_map(data: Rule, inline: str, by_name: str) -> Rule:
         if draft.get(inline) or draft.get(by_name):
             TAKEN(entry, draft)
         elif found:
+            if not found[0].at("data").value:
+                raise found[0].refuse("has no data. Give the whole ConfigMap.")
             draft.notes.append(Note(entry, Fate.CARRIED, "The ConfigMap's content is now inline.", inline))
             walk(found[0], {**ENVELOPE, "data": data}, draft)
         else:

@@ -81,6 +81,8 @@ def _entries(file: ConfigText) -> Iterator[Entry]:
 
 
 def _unpacked(node: Node, file: str) -> Iterator[Entry]:
+    if isinstance(node.value, list) and all("kind" in _keys(item) for item in node.value):
+        node = Node({"kind": Node("List", node.line), "items": node}, node.line)  # as from `jq .items`
     if not isinstance(node.value, dict):
         what = "a list" if isinstance(node.value, list) else "plain text"
         raise UsageError(f"{printable(file)}:{node.line}: this is {what}, not `key: value` lines. {EXPECTED}")
@@ -93,6 +95,10 @@ def _unpacked(node: Node, file: str) -> Iterator[Entry]:
         yield Entry.of(node, file, f"{kind}/{name if isinstance(name, str) else 'NAME'}")
     elif node.value:
         yield Entry.of(node, file)
+
+
+def _keys(node: Node) -> Iterable[str]:
+    return node.value if isinstance(node.value, dict) else ()
 
 
 def _values(entry: Entry, chosen: Source | None, earlier: list[Document]) -> Document:
@@ -112,9 +118,7 @@ def _values(entry: Entry, chosen: Source | None, earlier: list[Document]) -> Doc
         return Document(SOURCES[name], entry, tuple(other for other in best if other != name))
     else:
         unknown = ", ".join(sorted(keys - known)[:3])
-        problem = (
-            f"none of NVIDIA's charts has the keys {unknown}. If it is one of them, name it with --from."
-        )
+        problem = f"the keys {unknown} fit none of NVIDIA's charts. To insist, name one with --from."
     raise UsageError(printable(f"{entry.file}:{entry.line}: {problem} {EXPECTED}"))
 
 

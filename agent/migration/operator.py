@@ -11,11 +11,11 @@ from pydantic.alias_generators import to_camel
 from agent.migration import dra, files, pod
 from agent.migration.draft import Draft, Fate
 from agent.migration.rules import (
-    OFF,
     Rule,
     Source,
     Table,
     each,
+    if_enabled,
     if_on,
     needless,
     setting,
@@ -41,10 +41,9 @@ _DURATION = TypeAdapter[str](Annotated[str, Field(pattern=r"^([0-9]+h)?([0-9]+m)
 
 _DRIVER = stays("The agent installs no driver. The operator goes on doing that.")
 _OPERATOR = stays("It configures the operator, which stays if it installs your driver.")
-_TOOLKIT = stays(
-    "The agent needs no toolkit. The operator's validator does, as do pods from before the switch."
-)
+_TOOLKIT = stays("The agent needs no toolkit. The operator's validator and older GPU pods do.")
 _VIRTUAL = stays("It is for virtual machines and Kata, which the agent does not serve.")
+_MIG_STRATEGY = VARIABLES["MIG_STRATEGY"]
 _NO_POD_LABELS = unsupported("The agent's metrics name the pod, namespace and container, and no more.")
 
 
@@ -67,10 +66,8 @@ def _relabeling(target: str) -> Rule:
 
 
 def _monitor(entry: Entry, draft: Draft) -> None:
-    if draft.carry(entry, "metrics.monitor.enabled", entry.switch(default=False)) and entry.switch(
-        default=False
-    ):
-        draft.step("The ServiceMonitor needs the Prometheus Operator. Without that, drop metrics.monitor.")
+    draft.carry(entry, "metrics.monitor.enabled", True)
+    draft.step("The ServiceMonitor needs the Prometheus Operator. Without that, drop metrics.monitor.")
 
 
 def _honor_labels(entry: Entry, draft: Draft) -> None:
@@ -118,7 +115,7 @@ def _component(name: str, own: Table) -> Rule:
     }
 
     def apply(entry: Entry, draft: Draft) -> None:
-        if entry.at("enabled").switch(default=True):
+        if entry.at("enabled").switch(default=True) and plugin in draft.running:
             walk(entry, table, draft)
         else:
             off = needless(f"{name} is off. If you have just switched it off, migrate the earlier values.")
@@ -141,13 +138,8 @@ def _driver_feature(*names: str) -> Rule:
 
 
 def _sandboxes(entry: Entry, draft: Draft) -> None:
-    if entry.at("enabled").switch(default=False):
-        draft.note(
-            entry, Fate.NOT_SUPPORTED, "The agent serves containers only. The operator keeps the rest."
-        )
-        draft.step("Give the agent an affinity that keeps it off the nodes that run virtual machines.")
-    else:
-        OFF(entry, draft)
+    draft.note(entry, Fate.NOT_SUPPORTED, "The agent serves containers only. The operator keeps the rest.")
+    draft.step("Give the agent an affinity that keeps it off the nodes that run virtual machines.")
 
 
 def _operator(entry: Entry, draft: Draft) -> None:
@@ -159,11 +151,9 @@ _TABLE: Table = {
         "devicePlugin",
         {"config": _files(_plugin_configs, files.CONFIGS_BY_NAME, files.DEFAULT_CONFIG), "mps": pod.MPS},
     ),
-    # A component's own flags and variables beat this, but a label that differs from the offer would be wrong.
-    "mig": {"strategy": VARIABLES["MIG_STRATEGY"]},
-    "gfd": _component(
-        "gfd", {"migStrategy": VARIABLES["MIG_STRATEGY"], "discoveryIntervalSeconds": OBSOLETE}
-    ),
+    # After the device plugin, whose own flags beat it. Before gfd, whose labels must match the offer.
+    "mig": {"strategy": _MIG_STRATEGY},
+    "gfd": _component("gfd", {"migStrategy": _MIG_STRATEGY, "discoveryIntervalSeconds": OBSOLETE}),
     "migManager": _component(
         "migManager",
         {
@@ -179,7 +169,7 @@ _TABLE: Table = {
             "gpuClientsConfig": {
                 "name": unless(
                     "default-gpu-clients",
-                    "The agent knows the usual services.",
+                    "The agent knows these services.",
                     VARIABLES["GPU_CLIENTS_FILE"],
                 )
             },
@@ -190,7 +180,7 @@ _TABLE: Table = {
         {
             "config": _files(files.counters, files.COUNTERS_BY_NAME),
             "serviceMonitor": {
-                "enabled": _monitor,
+                "enabled": if_on(_monitor),
                 "interval": pod.carried("metrics.monitor.interval", _DURATION),
                 "honorLabels": _honor_labels,
                 "additionalLabels": pod.carried("metrics.monitor.labels", pod.STRINGS),
@@ -205,7 +195,7 @@ _TABLE: Table = {
             "annotations": pod.pairs("podAnnotations"),
             "enablePodLabels enablePodUID": if_on(_NO_POD_LABELS),
             "podLabelAllowlistRegex": _NO_POD_LABELS,
-            "hpcJobMapping": {"enabled": if_on(_NO_POD_LABELS), "directory": _NO_POD_LABELS},
+            "hpcJobMapping": if_enabled(_NO_POD_LABELS),
         },
     ),
     "draDriver": dra.under_operator,
@@ -220,9 +210,7 @@ _TABLE: Table = {
     },
     "hostPaths": {
         "kubeletRootDir": pod.carried("kubeletDir", pod.PATH),
-        "driverInstallDir": unless(
-            "/run/nvidia/driver", "The agent looks there anyway.", setting("driver.root")
-        ),
+        "driverInstallDir": unless("/run/nvidia/driver", "It is searched anyway.", setting("driver.root")),
         "rootFS": unless("/", "It is the default.", unsupported("The chart always mounts the host's /.")),
     },
     "gds": _driver_feature("gds", "mofed"),
@@ -237,7 +225,7 @@ _TABLE: Table = {
     "operator": _operator,
     "psp psa clusterPolicy gpuCluster extraObjects": _OPERATOR,
     "nfd node-feature-discovery": stays("The operator needs Node Feature Discovery. The agent does not."),
-    "sandboxWorkloads": _sandboxes,
+    "sandboxWorkloads": if_enabled(_sandboxes),
     "vgpuManager vgpuDeviceManager vfioManager sandboxDevicePlugin": _VIRTUAL,
     "kataManager kataSandboxDevicePlugin ccManager": _VIRTUAL,
     "global": pod.RELEASE["global"],
@@ -278,16 +266,12 @@ def _finish(spec: Entry, draft: Draft) -> None:
     if not kind and "devicePlugin" in names and "strategy" not in spec.at("mig").mapping():
         draft.add("settings.migStrategy", "single", "It is the default of the operator's chart.")
     if "migManager" in names and not installs_driver:
-        draft.add(
-            "settings.mig.stopHostClients", True, "The operator does that where the host has the driver."
-        )
+        draft.add("settings.mig.stopHostClients", True, "The operator does so with a driver on the host.")
     if _serves_dra(spec):
         draft.step("Delete the GPUCluster, which runs NVIDIA's DRA driver. Its NVIDIADriver objects stay.")
     elif _has_no_switches(spec):
         labels = " ".join(f"{DEPLOY}{_COMPONENTS[name][1]}=false" for name in names)
-        draft.add(
-            "settings.pause.ignoreFalse", True, "The labels that stop NVIDIA's pods must not pause ours."
-        )
+        draft.add("settings.pause.ignoreFalse", True, "The labels that stop its pods must not pause ours.")
         draft.step(
             "An operator before 22.9 has no switches for its parts. Upgrade it, or label each GPU node, "
             f"new ones too (from operator 1.7): kubectl label node NODE --overwrite {labels}"
@@ -305,9 +289,7 @@ def _switch_off(names: list[str], spec: Entry) -> str:
         names = [*names, "dcgm"]
     sets = ",".join(f"{name}.enabled=false" for name in names)
     if not _kind(spec):
-        return (
-            f"helm upgrade RELEASE CHART --namespace NAMESPACE --version VERSION --reuse-values --set {sets}"
-        )
+        return f"helm upgrade RELEASE CHART -n NAMESPACE --version VERSION --reuse-values --set {sets}"
     patch = json.dumps({"spec": {name: {"enabled": False} for name in names}}, separators=(",", ":"))
     command = shlex.join(["kubectl", "patch", spec.subject.lower(), "--type=merge", "--patch", patch])
     return f"if Helm made this object, with --set {sets}; otherwise with {command}"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from agent.migration.draft import Draft, Fate
-from agent.migration.rules import Rule, Table, each, if_on, needless, unless, unsupported, walk
+from agent.migration.rules import EMPTY, Rule, Table, each, if_on, needless, unless, unsupported, walk
 from agent.migration.tree import Entry
 from agent.model.coordination import DEPLOY
 
@@ -20,6 +20,7 @@ _READS_DEPLOY = "The agent reads the gpu.deploy labels itself, and must keep run
 NAME = TypeAdapter[str](Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")])
 PATH = TypeAdapter[str](Annotated[str, Field(pattern=r"^/")])
 STRINGS = TypeAdapter(dict[str, str])
+_AFFINITY = TypeAdapter(dict[Literal["nodeAffinity", "podAffinity", "podAntiAffinity"], dict[str, Any]])
 
 
 class _Toleration(BaseModel, extra="forbid"):
@@ -55,15 +56,16 @@ def node_selector(*, under_operator: bool = False, leading: bool = True) -> Rule
     """Where several pods become one, that one goes where the `leading` pod went."""
 
     def apply(entry: Entry, draft: Draft) -> None:
-        kept = entry.read(STRINGS)
+        kept = {}
         for key, label in entry.mapping().items():
-            if key.startswith(DEPLOY) or (under_operator and key == PRESENT):
-                draft.note(label, Fate.NOT_NEEDED, _IDLES if key == PRESENT else _READS_DEPLOY)
-            elif key in kept:
-                continue
+            if key.startswith(DEPLOY):
+                draft.note(label, Fate.NOT_NEEDED, _READS_DEPLOY)
+            elif key == PRESENT and under_operator:
+                draft.note(label, Fate.NOT_NEEDED, _IDLES)
+            elif label.value is None:
+                draft.note(label, Fate.NOT_NEEDED, EMPTY)
             else:
-                walk(label, ELSEWHERE, draft)
-            kept.pop(key, None)
+                kept[key] = label.text()
         if kept and leading:
             draft.carry(entry, "nodeSelector", kept, _who_labels(set(kept)))
         elif kept:
@@ -73,7 +75,7 @@ def node_selector(*, under_operator: bool = False, leading: bool = True) -> Rule
 
 
 def affinity(entry: Entry, draft: Draft) -> None:
-    given = entry.read(TypeAdapter(dict[Literal["nodeAffinity", "podAffinity", "podAntiAffinity"], dict]))
+    given = entry.read(_AFFINITY)
     keys = set(_keys(given))
     if keys - _BY_CLASS == _ANY_GPU:
         draft.note(entry, Fate.NOT_NEEDED, _IDLES)
@@ -108,15 +110,12 @@ def _who_labels(keys: set[str]) -> str:
 def pairs(target: str) -> Rule:
     """Labels or annotations."""
 
-    def one(key: str, entry: Entry, draft: Draft) -> None:
-        if key == "app" or key.startswith(("app.kubernetes.io/", "helm.sh/", "container.apparmor.")):
-            draft.note(entry, Fate.NOT_NEEDED, "It names NVIDIA's release or container.")
-        else:
-            draft.carry(entry, f"{target}[{key}]", entry.text())
-
     def apply(entry: Entry, draft: Draft) -> None:
         for key, child in entry.mapping().items():
-            one(key, child, draft)
+            if key == "app" or key.startswith(("app.kubernetes.io/", "helm.sh/", "container.apparmor.")):
+                draft.note(child, Fate.NOT_NEEDED, "It names NVIDIA's release or container.")
+            else:
+                draft.carry(child, f"{target}[{key}]", child.text())
 
     return apply
 

@@ -75,6 +75,11 @@ def if_on(rule: Rule) -> Rule:
     return lambda entry, draft: (rule if entry.switch(default=False) else OFF)(entry, draft)
 
 
+def if_enabled(rule: Rule, *, default: bool = False) -> Rule:
+    """For a section that has such a switch."""
+    return lambda entry, draft: (rule if entry.at("enabled").switch(default=default) else OFF)(entry, draft)
+
+
 def unless(usual: str, reason: str, rule: Rule) -> Rule:
     return lambda entry, draft: (needless(reason) if entry.text() == usual else rule)(entry, draft)
 

@@ -17,6 +17,7 @@ _OWN_VARIABLES = """
     NVIDIA_DISABLE_REQUIRE POD_NAME POD_NAMESPACE DEFAULT_GPU_CLIENTS_NAMESPACE DCGM_REMOTE_HOSTENGINE_INFO
     CDI_ENABLED IMAGE_NAME HEALTHCHECK_PORT
 """
+_ENV_KEYS = ("name", "value", "valueFrom")
 _STRAIGHT_TO_NODE = needless("The agent writes its labels straight to the Node, without NFD.")
 OBSOLETE = needless("The agent works this out by itself, or has no such part.")
 NO_COUNTERPART = unsupported("The agent has no such setting.")
@@ -26,7 +27,7 @@ def _strategies(entry: Entry, draft: Draft) -> None:
     given = [item.text() for item in entry.value] if isinstance(entry.value, list) else [entry.text()]
     kept, any_lost = without_toolkit(given)
     if kept:
-        remark = NEEDS_TOOLKIT if any_lost else "The runtime itself must accept CDI. Without this, none need."
+        remark = NEEDS_TOOLKIT if any_lost else "The runtime must accept CDI. Drop this if it may not."
         setting("injection.strategies", remark)(replace(entry, value=",".join(kept)), draft)
     else:
         draft.note(entry, Fate.NOT_NEEDED, NEEDS_TOOLKIT)
@@ -92,10 +93,7 @@ def env(entry: Entry, draft: Draft) -> None:
             known(named, draft)
         else:
             walk(named, known, draft)
-        rest = {
-            key: each for key, each in item.mapping().items() if key not in ("name", "value", "valueFrom")
-        }
-        if rest:
+        if rest := {key: each for key, each in item.mapping().items() if key not in _ENV_KEYS}:
             walk(replace(item, value=rest), {}, draft)
 
 
