@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from agent.errors import UsageError
 from agent.migration import device_plugin, dra, operator, pod
-from agent.migration.rules import Source, Table, by_name
+from agent.migration.draft import Draft
+from agent.migration.rules import UNKNOWN, Source, by_name, walk
 from agent.migration.tree import Entry
 from agent.model.text import printable
+from agent.registry import BUILT_IN
 from agent.settings.document import MANIFESTS, ConfigText, Node
 
 # Where two give the same value, the first wins.
@@ -105,8 +107,8 @@ def _values(entry: Entry, chosen: Source | None, earlier: list[Document]) -> Doc
     if chosen:
         return Document(chosen, entry)
     keys = set(entry.mapping())
-    scores = {name: _score(entry, source.table) for name, source in SOURCES.items()}
-    best = [name for name, score in scores.items() if score == max(scores.values())]
+    misfits = {name: _misfits(entry, source) for name, source in SOURCES.items()}
+    best = [name for name, count in misfits.items() if count == min(misfits.values())]
     # A short file of overrides most likely belongs with the one before it.
     name = next((each.source.name for each in reversed(earlier) if each.source.name in best), best[0])
     known = keys & set(by_name(SOURCES[name].table))
@@ -122,12 +124,8 @@ def _values(entry: Entry, chosen: Source | None, earlier: list[Document]) -> Doc
     raise UsageError(printable(f"{entry.file}:{entry.line}: {problem} {EXPECTED}"))
 
 
-def _score(entry: Entry, table: Table) -> int:
-    """How many of its keys the table knows."""
-    rules = by_name(table)
-    children = entry.value if isinstance(entry.value, dict) else {}
-    return sum(
-        1 if callable(rule := rules[name]) else 1 + _score(child, rule)
-        for name, child in children.items()
-        if name in rules
-    )
+def _misfits(entry: Entry, source: Source) -> int:
+    """How many of its keys that chart does not have."""
+    trial = Draft(running=frozenset(BUILT_IN))
+    walk(entry, source.table, trial)
+    return sum(note.reason.startswith(UNKNOWN) for note in trial.notes)

@@ -20,6 +20,7 @@ Table: TypeAlias = Mapping[str, "Rule | Table"]
 """A key is one or more names, with spaces between. Rules run in the table's order."""
 
 EMPTY = "It is empty."
+UNKNOWN = "It is not a known key."
 
 
 def walk(entry: Entry, rule: Rule | Table, draft: Draft) -> None:
@@ -43,7 +44,7 @@ def _walk_table(entry: Entry, rules: Mapping[str, Rule | Table], draft: Draft) -
         if name not in rules:
             guess = nearest(name, rules, cutoff=0.75)
             advice = f" Did you mean {guess}?" if guess else ""
-            walk(child, unsupported(f"It is not a known key.{advice}"), draft)
+            walk(child, unsupported(UNKNOWN + advice), draft)
 
 
 def by_name(table: Table) -> dict[str, Rule | Table]:

@@ -1,0 +1,97 @@
+"""The samples, seeded changes to them, and the check that no key goes unaccounted."""
+
+import copy
+import json
+from pathlib import Path
+
+import yaml
+
+from agent.migration.convert import convert
+from agent.migration.inputs import SOURCES, read_inputs
+from agent.settings.document import ConfigText
+
+SAMPLES = {path.stem: path for path in sorted(Path(__file__).with_name("samples").glob("*.yaml"))}
+ODD_VALUES = (None, "", [], {}, True, False, 0, 7, "x", "no", "A b", "/a", ["x"], [{}], [None], {"x": "y"})
+
+
+def migrate(*documents, chart=None):
+    """Each is a sample's name, text, or data."""
+    texts = [
+        json.dumps(each)
+        if not isinstance(each, str)
+        else SAMPLES[each].read_text()
+        if each in SAMPLES
+        else each
+        for each in documents
+    ]
+    files = [ConfigText(f"in{number}", text) for number, text in enumerate(texts)]
+    return convert(read_inputs(files, SOURCES.get(chart)))
+
+
+def sample(name):
+    return yaml.safe_load(SAMPLES[name].read_text())
+
+
+def places(tree, path=()):
+    """Every key and item below the top, with its value."""
+    for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield (*path, key), child
+        if isinstance(child, dict | list):
+            yield from places(child, (*path, key))
+
+
+def leaves(tree):
+    return [path for path, value in places(tree) if not (value and isinstance(value, dict | list))]
+
+
+def value_at(tree, path):
+    return value_at(tree[path[0]], path[1:]) if path else tree
+
+
+def changed(name, rng):
+    """The sample with keys removed, added and given odd values."""
+    tree = sample(name)
+    for number in range(rng.randint(1, 4)):
+        path, value = rng.choice(list(places(tree)))
+        holder, odd = value_at(tree, path[:-1]), copy.deepcopy(rng.choice(ODD_VALUES))
+        match rng.randrange(3):
+            case 0:
+                del holder[path[-1]]
+            case 1 if isinstance(value, dict):
+                value[f"new{number}"] = odd
+            case _:
+                holder[path[-1]] = odd
+    return tree
+
+
+def note_on(draft, document, path):
+    """The nearest one above a leaf. Notes name variables and flags, where the input has positions."""
+    if path[0] == "items":
+        document, path = document["items"][path[1]], path[2:]
+    name = (document.get("metadata") or {}) if "kind" in document else {}
+    subject = f"/{name['name']}" if isinstance(name, dict) and isinstance(name.get("name"), str) else ""
+    spellings = [path]
+    for at, step in enumerate(path[:-1]):
+        if step in ("env", "args") and isinstance(path[at + 1], int):
+            items = value_at(document, path[: at + 1])
+            item = items[path[at + 1]]
+            if isinstance(item, dict):
+                spellings.append((*path[: at + 1], str(item.get("name")).lower()))
+            else:
+                flags = [str(word) for word in items[: path[at + 1] + 1][-2:] if str(word).startswith("-")]
+                spellings += [(*path[: at + 1], flag.partition("=")[0].lower()) for flag in flags[-1:]]
+
+    def above(note, spelling):
+        steps = [str(step).lower() for step in note.entry.path]
+        return steps == [str(step).lower() for step in spelling[: len(steps)]]
+
+    notes = [
+        n for n in draft.notes if n.entry.subject.endswith(subject) and any(above(n, s) for s in spellings)
+    ]
+    return max(notes, key=lambda note: len(note.entry.path), default=None)
+
+
+def unaccounted(draft, document):
+    is_list = document.get("kind") == "List"
+    paths = [path for path in leaves(document) if not is_list or (path[0] == "items" and path[2:])]
+    return [path for path in paths if note_on(draft, document, path) is None]
