@@ -109,3 +109,12 @@ async def test_each_mig_resource_has_a_socket_and_one_that_goes_is_emptied_first
         await kubelet.until(lambda: not kubelet.resources[media].open, "the resource to go")
         assert kubelet.resources[media].ids == []
         assert len(kubelet.healthy("nvidia.com/mig-3g.20gb")) == 1
+
+
+async def test_the_sockets_of_a_killed_agent_go_and_other_plugins_keep_theirs(node, kubelet):
+    for name in ("gpu-node-agent-mig-1g.5gb.sock", "rdma.sock"):
+        (kubelet.directory / name).touch()
+    async with AgentProcess(node.root):
+        await kubelet.offered(4)
+        found = {path.name for path in kubelet.directory.glob("*.sock")}
+        assert found == {"kubelet.sock", "rdma.sock", "gpu-node-agent-gpu.sock"}

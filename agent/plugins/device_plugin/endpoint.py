@@ -6,6 +6,7 @@ to us to register again.
 
 import posixpath
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -27,6 +28,7 @@ _FIRST_LIST_SECONDS = 10
 # A stream that ends sooner than this was no success, and does not reset the back-off.
 _STEADY_SECONDS = 5
 _MAX_NAME = 40
+_SOCKET = "gpu-node-agent-{}.sock"
 
 
 class SocketsChanged:
@@ -46,7 +48,15 @@ def socket_name(resource: str) -> str:
     name = resource.partition("/")[2]
     if len(name) > _MAX_NAME:  # the kubelet must be able to dial the whole path
         name = f"{name[: _MAX_NAME - 9]}-{sha256(name.encode()).hexdigest()[:8]}"
-    return f"gpu-node-agent-{name}.sock"
+    return _SOCKET.format(name)
+
+
+def remove_old_sockets(context: Context[DevicePluginSettings]) -> None:
+    """A killed agent leaves its sockets, and some of their resources may never come back."""
+    directory = posixpath.dirname(kubelet_socket(context))
+    for name in context.host.names(directory, _SOCKET.format("*")):
+        with suppress(OSError):  # an endpoint reports a directory that cannot be written
+            HostWriter(context.host).remove(under(directory, name))
 
 
 class Endpoint:

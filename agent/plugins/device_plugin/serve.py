@@ -6,7 +6,12 @@ import anyio
 
 from agent.host.notify import watch_directory
 from agent.plugin import Context, Offers
-from agent.plugins.device_plugin.endpoint import Endpoint, SocketsChanged, kubelet_directory
+from agent.plugins.device_plugin.endpoint import (
+    Endpoint,
+    SocketsChanged,
+    kubelet_directory,
+    remove_old_sockets,
+)
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 
 # A resource that has lost its last device lingers, so that the kubelet gets the empty list. Hanging up
@@ -21,6 +26,7 @@ async def serve_resources(context: Context[DevicePluginSettings]) -> None:
     def announce() -> None:
         context.serving(name for name, endpoint in endpoints.items() if endpoint.heard)
 
+    remove_old_sockets(context)
     async with anyio.create_task_group() as tasks:
         wake = partial(context.bus.publish, SocketsChanged())
         tasks.start_soon(partial(watch_directory, partial(kubelet_directory, context), wake, suffix=".sock"))
