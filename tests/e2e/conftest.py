@@ -5,16 +5,14 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.harness import evidence
+from tests.e2e.harness.claims import ALPHA_GATES
+from tests.e2e.harness.cleanup import clean
 from tests.e2e.harness.node import running_node
 from tests.e2e.harness.release import Release
 from tests.e2e.harness.shell import LAB, run
 from tests.e2e.harness.simulator import Simulator
 
 pytest.register_assert_rewrite("tests.e2e.harness.expectations")
-
-LEFTOVERS = (
-    "/{run,var/lib}/gpu-node-agent /run/{cdi,nvidia} /dev/{char,nvidia*} /etc/nvidia-container-runtime"
-)
 
 
 def pytest_itemcollected(item):
@@ -43,16 +41,15 @@ def shared_node(tools):
 
 @pytest.fixture
 def node(shared_node):
-    node = shared_node
-    yield node
-    node.kubectl("delete", "pods", "--all", "--wait=false")
-    Release(node).uninstall()
-    node.kubectl("delete", "pods", "--all")
-    Simulator(node).destroy()
-    node.sh(f"rm -rf {LEFTOVERS}")
-    node.forget()
-    node.use_runtime()
-    node.await_allocatable(0)
+    yield shared_node
+    clean(shared_node)
+
+
+@pytest.fixture(scope="module")
+def alpha_node(tools):
+    """A second node, with DRA's alpha gates on."""
+    with running_node(gates=ALPHA_GATES) as node:
+        yield node
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.harness.expectations import CONTROL_NODES
+from tests.e2e.harness.expectations import CONTROL_NODES, mig_nodes
 from tests.e2e.harness.node import NAME
 from tests.e2e.harness.token import patch, refusals
 from tests.e2e.harness.waiting import eventually
@@ -77,10 +77,7 @@ def find_device(sim, uuid):
 
 
 def assert_sees_only_its_device(node, pod, gpu, device):
-    instance = f"gpu{gpu['minor']}/gi{device['gpu_instance']}"
-    minors = dict(map(str.split, node.run("cat", "/proc/driver/nvidia-caps/mig-minors").splitlines()))
-    capabilities = (f"{instance}/access", f"{instance}/ci{device['compute_instance']}/access")
-    own = {f"/dev/nvidia{gpu['minor']}", *(f"/dev/nvidia-caps/nvidia-cap{minors[c]}" for c in capabilities)}
+    own = mig_nodes(node, gpu, device)
     nodes = pod.probe()["nodes"]
     assert {path for path in nodes if path.startswith("/dev/nvidia")} == CONTROL_NODES | own
     assert {seen["open"] for seen in nodes.values()} <= {"ENXIO", "opened"}

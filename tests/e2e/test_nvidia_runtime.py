@@ -3,20 +3,15 @@
 The real one is used if PEERS names a folder with nvidia-container-runtime, nvidia-ctk and nvidia-cdi-hook.
 """
 
-import os
-from pathlib import Path
-
 import pytest
 
 from tests.e2e.harness.expectations import assert_serves_gpus
+from tests.e2e.harness.peers import PEERS, needs_peers
 from tests.e2e.harness.shell import LAB
 from tests.e2e.harness.workload import Workload
 
-PEERS = Path(os.environ.get("PEERS", "")).resolve()
 REAL = PEERS / "nvidia-container-runtime"
 STAND_IN = LAB / "broken-nvidia-runtime"
-
-needs_peers = pytest.mark.skipif(not os.environ.get("PEERS"), reason="PEERS does not name NVIDIA's binaries")
 
 
 def make_default(node, runtime, *, driver_root, cdi=True):

@@ -10,10 +10,7 @@ from agent.kube.errors import ApiError
 from agent.metrics import Registry
 from agent.sim.apiserver import StandInApiServer
 from agent.sim.dra.releases import GATES
-
-COUNTERS = [{"name": "set", "counters": {"memory": {"value": "1"}}}]
-CONSUMES = [{"counterSet": "set", "counters": {"memory": {"value": "1"}}}]
-TAINT = {"key": "k", "effect": "NoSchedule"}
+from tests.sim.slices import CONSUMES, COUNTERS, REFUSED, TAINT, slice_of
 
 
 @pytest.fixture
@@ -32,28 +29,6 @@ async def client(server, monkeypatch):
 
 def slices(version="v1", name=""):
     return Target("resourceslices", name, group_version=f"resource.k8s.io/{version}")
-
-
-def slice_of(*devices, **spec):
-    pool = {"name": "n", "generation": 1, "resourceSliceCount": 1}
-    named = [{"name": f"gpu-{number}"} | device for number, device in enumerate(devices)]
-    spec = {"driver": "gpu.nvidia.com", "nodeName": "n", "pool": pool, "devices": named} | spec
-    return {"metadata": {"generateName": "n-"}, "spec": spec}
-
-
-REFUSED = [
-    (34, "v1", slice_of({"basic": {}}), "unknown field 'basic'"),
-    (32, "v1beta1", slice_of({"attributes": {}}), "unknown field 'attributes'"),
-    (34, "v1", slice_of(*[{}] * 129), "at most 128"),
-    (35, "v1", slice_of(*[{"taints": [TAINT]}] * 65), "at most 64"),
-    (34, "v1", slice_of({"name": "a"}, {"name": "a"}), "duplicate"),
-    (34, "v1", slice_of({"attributes": {"v": {"version": "535.104.05"}}}), "semantic version"),
-    (34, "v1", slice_of({"attributes": {"s": {"string": "é" * 33}}}), "at most 64"),
-    (34, "v1", slice_of({"taints": [TAINT | {"effect": "None"}]}), "unsupported effect"),
-    (34, "v1", slice_of({"consumesCounters": CONSUMES}), "this slice's sharedCounters"),
-    (35, "v1", slice_of({"consumesCounters": CONSUMES}, sharedCounters=COUNTERS), "only one of"),
-    (34, "v1", slice_of({"capacity": {"m": {"value": "1", "requestPolicy": {"default": "1"}}}}), "Multiple"),
-]
 
 
 async def test_each_release_refuses_what_is_beyond_it(server, client):
@@ -87,6 +62,8 @@ async def test_a_watch_sees_its_own_slices_in_its_own_version(server, client):
         server.dra.put_slice(ours | {"spec": slice_of()["spec"]})
         with pytest.raises(ApiError, match="modified"):
             await client.call("update", slices(name=ours["metadata"]["name"]), ours)
+        [listed] = (await client.call("list", slices(), fieldSelector="spec.driver=gpu.nvidia.com"))["items"]
+        assert listed["spec"]["devices"] is None
         server.dra.wipe_slices()
         server.end_watches()
         assert [event["type"] async for event in events] == ["MODIFIED", "DELETED"]

@@ -46,7 +46,9 @@ def decoded(spec: Json, version: str) -> Json:
 
 
 def encoded(spec: Json, version: str) -> Json:
-    if version != "v1beta1" or "devices" not in spec:
+    if "devices" not in spec:
+        return spec | {"devices": None}  # the one empty field that a real server does not leave out
+    if version != "v1beta1":
         return spec
     devices = [
         {"name": device["name"], "basic": {key: part for key, part in device.items() if key != "name"}}

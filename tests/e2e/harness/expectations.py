@@ -15,7 +15,7 @@ def assert_serves_gpus(agent, sim):
     return pod
 
 
-def assert_has_gpus(pod, sim, count):
+def assert_has_gpus(pod, sim, count, granted=None):
     """The pod loads the running driver's libraries, and may open its own device nodes and has no others."""
     node, host, inside = sim.node, sim.show(), pod.probe()
     assert not any(inside["privileges"].values())
@@ -27,7 +27,7 @@ def assert_has_gpus(pod, sim, count):
         inode = node.run("stat", "--format=%d:%i", f"{host['library_dir']}/{name}").strip()
         assert loaded == {"name": name, "inode": inode}
 
-    granted = inside["env"]["ALLOCATED_GPU_UUIDS"].split(",")
+    granted = granted or inside["env"]["ALLOCATED_GPU_UUIDS"].split(",")
     gpus = [gpu for gpu in host["gpus"] if gpu["uuid"] in granted]
     assert len(gpus) == len(granted) == count
 
@@ -39,6 +39,14 @@ def assert_has_gpus(pod, sim, count):
     assert [inside["nodes"][path]["numbers"] for path in paths] == on_host
     # No driver is behind these numbers, so the kernel says ENXIO once the device cgroup has said yes.
     assert {seen["open"] for seen in inside["nodes"].values()} <= {"ENXIO", "opened"}
+
+
+def mig_nodes(node, gpu, device):
+    """What a container needs for one MIG device, beside the control nodes."""
+    instance = f"gpu{gpu['minor']}/gi{device['gpu_instance']}"
+    minors = dict(map(str.split, node.run("cat", "/proc/driver/nvidia-caps/mig-minors").splitlines()))
+    capabilities = (f"{instance}/access", f"{instance}/ci{device['compute_instance']}/access")
+    return {f"/dev/nvidia{gpu['minor']}", *(f"/dev/nvidia-caps/nvidia-cap{minors[c]}" for c in capabilities)}
 
 
 def graphics_nodes(node, gpus):

@@ -1,10 +1,12 @@
 """The lab's node: a machine to run commands on, and a cluster of one."""
 
+import atexit
 import json
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from tests.e2e.harness.shell import LAB, run
@@ -14,18 +16,27 @@ NAME = "gpu-node"
 PLAIN_RUNTIME = {"ENABLE_CDI": "true", "NVIDIA_RUNTIME": "", "DEFAULT_RUNTIME": "runc"}
 
 
+@cache
+def _images():
+    """An archive that is built once, for all nodes of this run."""
+    scratch = tempfile.mkdtemp(prefix="lab-images-")
+    atexit.register(shutil.rmtree, scratch)
+    archive = Path(scratch, "images.tar")
+    run(LAB / "build-images", archive)
+    return archive
+
+
 @contextmanager
-def running_node():
+def running_node(gates=()):
     """A new one, with the images of this checkout."""
     # Not pytest's own directory: paths of sockets below that one get too long.
     scratch = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))
     node = Node(scratch / "node")
     try:
         with ThreadPoolExecutor() as pool:
-            images = pool.submit(run, LAB / "build-images", scratch / "images.tar")
-            node.up()
-            images.result()
-        node.load(scratch / "images.tar")
+            images = pool.submit(_images)
+            node.up(gates)
+        node.load(images.result())
         yield node
     finally:
         if node.state.exists():
@@ -41,8 +52,9 @@ class Node:
     def _lab(self, verb, *arguments, **options):
         return run(LAB / "node", verb, self.state, *arguments, **options)
 
-    def up(self):
-        self._lab("up", env=self._runtime)
+    def up(self, gates=()):
+        chosen = {"FEATURE_GATES": ",".join(f"{gate}=true" for gate in gates)} if gates else {}
+        self._lab("up", env=self._runtime | chosen)
 
     def down(self):
         self._lab("down")

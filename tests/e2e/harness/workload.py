@@ -19,17 +19,17 @@ UNPRIVILEGED = {
 _serial = itertools.count(1)
 
 
+def container(name, **resources):
+    image = "localhost/workload:lab"
+    return {"name": name, "image": image, "securityContext": UNPRIVILEGED, "resources": resources}
+
+
 class Workload(Pod):
     @classmethod
     def create(cls, node, gpus, resource="nvidia.com/gpu", **spec):
         name = f"workload-{next(_serial)}"
-        container = {
-            "name": "main",
-            "image": "localhost/workload:lab",
-            "securityContext": UNPRIVILEGED,
-            "resources": {"limits": {resource: gpus} if gpus else {}},
-        }
-        spec = {"containers": [container], "automountServiceAccountToken": False, **spec}
+        main = container("main", limits={resource: gpus} if gpus else {})
+        spec = {"containers": [main], "automountServiceAccountToken": False, **spec}
         node.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
         return cls(node, name)
 

@@ -1,0 +1,22 @@
+"""Puts a node back as a test expects to find it."""
+
+from tests.e2e.harness.claims import end_all
+from tests.e2e.harness.release import Release
+from tests.e2e.harness.simulator import Simulator
+
+LEFTOVERS = (
+    "/{run,var/lib}/gpu-node-agent /run/{cdi,nvidia} /dev/{char,nvidia*} /etc/nvidia-container-runtime"
+)
+
+
+def clean(node):
+    node.kubectl("delete", "pods", "--all", "--wait=false")
+    if node.kubectl("get", "resourceclaims", "--output=name"):  # their pods cannot end without the agent
+        end_all(node)
+    Release(node).uninstall()
+    node.kubectl("delete", "pods,resourceslices", "--all")
+    Simulator(node).destroy()
+    node.sh(f"rm -rf {LEFTOVERS}")
+    node.forget()
+    node.use_runtime()
+    node.await_allocatable(0)

@@ -1,0 +1,30 @@
+"""NVIDIA's DRA plugin, unmodified, as a process of the lab's node. PEERS names the folder that holds it."""
+
+from contextlib import contextmanager
+
+from tests.e2e.harness.node import NAME
+from tests.e2e.harness.peers import PEERS
+from tests.e2e.harness.waiting import eventually
+
+HOOK = "/run/nvidia/cdi-hook"
+# That hook covers a file in the container's own /proc, which only a real kernel module makes.
+_ALL_HOOKS_BUT_ONE = f"""#!/bin/sh
+[ "$1" = disable-device-node-modification ] || exec {PEERS}/nvidia-cdi-hook "$@"
+"""
+
+
+@contextmanager
+def nvidias_driver(node, gates=""):
+    """Ended as its pod would be. Its files stay, as they do after `helm uninstall`."""
+    node.run("install", "-D", "/dev/stdin", HOOK, stdin=_ALL_HOOKS_BUT_ONE)
+    pid = node.sh(
+        f"""{PEERS}/gpu-kubelet-plugin --node-name={NAME} --image-name=none --kubeconfig=$KUBECONFIG \
+            --container-driver-root=/ --cdi-root=/var/run/cdi --nvidia-cdi-hook-path={HOOK} \
+            --feature-gates='{gates}' &>>{node.state}/log/nvidia-dra </dev/null &
+            echo $!"""
+    ).strip()
+    try:
+        yield
+    finally:
+        node.sh(f"kill {pid} || true")
+        eventually("NVIDIA's driver to end", lambda: not node.glob(f"/proc/{pid}/fd/*"))

@@ -1,0 +1,10 @@
+"""Where NVIDIA's programs are, if anywhere."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+PEERS = Path(os.environ.get("PEERS", "")).resolve()
+
+needs_peers = pytest.mark.skipif(not os.environ.get("PEERS"), reason="PEERS does not name NVIDIA's binaries")
