@@ -40,6 +40,10 @@ def _join(inputs: Inputs, draft: Draft) -> dict[str, Entry]:
     for document in inputs.documents:
         name, values = document.source.name, document.values
         values.mapping()
+        for entry in document.whole.descend():
+            if entry.repeats:
+                reason = f"It is on line {entry.repeats} and again on line {entry.line}. The later counts."
+                draft.note(replace(entry, line=entry.repeats), Fate.NOT_NEEDED, reason)
         if values is not document.whole:
             envelope = {key: each for key, each in document.whole.mapping().items() if key != "spec"}
             walk(replace(document.whole, value=envelope), ENVELOPE, draft)
@@ -64,6 +68,7 @@ def _finish(draft: Draft) -> None:
             )
         else:
             draft.add("settings.devicePlugin.enabled", False, "No device plugin runs in the input.")
+            draft.step("If pods ask for nvidia.com/gpu and DRA answers, also set dra.extendedResource=true.")
     draft.step("The agent also labels Nodes, manages MIG and exports metrics. Run only one of each.")
     draft.step(
         "helm install gpu-node-agent ./chart --namespace gpu-node-agent --create-namespace "

@@ -49,7 +49,8 @@ def _verbosity(entry: Entry, draft: Draft) -> None:
 
 _GATES: Table = {
     "DynamicMIG": setting("dra.dynamic_mig"),
-    "TimeSlicingSettings MPSSupport NVMLDeviceHealthCheck": _ALWAYS,
+    "MPSSupport": if_on(pod.carried("mps.enabled", TypeAdapter(bool))),
+    "TimeSlicingSettings NVMLDeviceHealthCheck": _ALWAYS,
     "PassthroughSupport": if_on(unsupported("The agent does not bind GPUs to VFIO.")),
     "DeviceMetadata": if_on(unsupported("The agent writes no metadata files for claims.")),
     "IMEXDaemonsWithDNSNames ComputeDomainCliques CrashOnNVLinkFabricErrors": _DOMAINS,

@@ -62,7 +62,7 @@ class Draft:
         self.notes.append(Note(entry, Fate.CARRIED, remark, target))
 
     def add(self, target: str, value: Any, reason: str) -> None:
-        """Only after every key has been carried, since it yields to them."""
+        """It yields to what has been carried."""
         if self.get(target) is None:
             self._put(target, value)
             self.added[target] = reason

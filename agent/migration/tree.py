@@ -23,17 +23,26 @@ class Entry:
     value: "dict[str, Entry] | list[Entry] | str | None"
     subject: str = ""
     """The Kubernetes object that it is in, such as `ConfigMap/configs`. Helm values have none."""
+    repeats: int | None = None
 
     @classmethod
     def of(cls, node: Node, file: str, subject: str = "", path: KeyPath = ()) -> "Entry":
         def below(step: str | int, child: Node) -> Entry:
             return cls.of(child, file, subject, (*path, step))
 
-        if isinstance(node.value, dict):
-            return cls(file, node.line, path, {k: below(k, v) for k, v in node.value.items()}, subject)
-        if isinstance(node.value, list):
-            return cls(file, node.line, path, [below(n, v) for n, v in enumerate(node.value)], subject)
-        return cls(file, node.line, path, node.value, subject)
+        value: Any = node.value
+        if isinstance(value, dict):
+            value = {key: below(key, child) for key, child in value.items()}
+        elif isinstance(value, list):
+            value = [below(number, child) for number, child in enumerate(value)]
+        return cls(file, node.line, path, value, subject, node.repeats)
+
+    def descend(self) -> "Iterator[Entry]":
+        """Itself, and all below it."""
+        yield self
+        if isinstance(self.value, dict | list):
+            for child in self.value.values() if isinstance(self.value, dict) else self.value:
+                yield from child.descend()
 
     @property
     def key(self) -> str:

@@ -29,11 +29,13 @@ class Dialect(NamedTuple):
     max_depth: int
     max_values: int
     identity: Callable[[str], str]
-    """Two keys of a mapping must differ in this."""
+    """Two keys that agree in this are one."""
+    last_wins: bool = False
+    """A key that comes twice is no error."""
 
 
 CONFIG = Dialect(MAX_BYTES, MAX_DEPTH, MAX_VALUES, folded)
-MANIFESTS = Dialect(16 * MAX_BYTES, 60, 10 * MAX_VALUES, str)
+MANIFESTS = Dialect(16 * MAX_BYTES, 60, 10 * MAX_VALUES, str, last_wins=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,8 @@ class Node:
     line: int
     size: int = 1
     depth: int = 0
+    repeats: int | None = None
+    """The line on which its key came before."""
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -167,13 +171,13 @@ class _Reader:
                     if not isinstance(source.value, dict):
                         raise self._refuse(key.line, "<< merges mappings only. Give it an alias of one.")
                     merged = source.value | merged
-            elif first := lines.get(identity(key.value)):
+            elif (first := lines.get(identity(key.value))) and not self._dialect.last_wins:
                 raise self._refuse(
                     key.line, f"{key.value} is already given on line {first}. Keep one of them."
                 )
             else:
                 lines[identity(key.value)] = key.line
-                entries[key.value] = Node(node.value, key.line, node.size, node.depth)
+                entries[key.value] = Node(node.value, key.line, node.size, node.depth, first)
         return {key: node for key, node in merged.items() if identity(key) not in lines} | entries
 
     def _too_much(self, line: int) -> UsageError:

@@ -128,6 +128,7 @@ def test_the_dra_drivers_values():
         "log": {"level": "debug"},
     }
     assert draft.values["kubeletDir"] == "/var/lib/k0s/kubelet"
+    assert draft.values["mps"] == {"enabled": True}
     lost = {"resources.computeDomains", "featureGates.PassthroughSupport", "webhook"}
     assert set(keys(draft, Fate.NOT_SUPPORTED)) == lost
 
@@ -158,6 +159,12 @@ def test_later_values_of_one_chart_win_as_in_helm():
     assert draft.get("settings.injection.gds")
     assert draft.get("settings.labeller.enabled") is False
     assert "in1" in keys(draft, Fate.NOT_NEEDED)["mig.strategy"]
+
+
+def test_of_a_key_that_comes_twice_the_later_counts_and_the_earlier_is_listed():
+    draft = migrate("migStrategy: none\nmigStrategy: mixed")
+    assert draft.get("settings.migStrategy") == "mixed"
+    assert "line 1 and again on line 2" in keys(draft, Fate.NOT_NEEDED)["migStrategy"]
 
 
 def test_a_part_that_is_off_brings_no_monitor_that_the_chart_would_refuse():
