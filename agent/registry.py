@@ -12,7 +12,7 @@ from agent.settings.load import PluginOption
 from agent.settings.types import PluginSettings
 
 ENTRY_POINT_GROUP = "gpu_node_agent.plugins"
-BUILT_IN = ("device_plugin", "labeller", "health", "metrics", "mig", "dra")
+BUILT_IN = ("device_plugin", "labeller", "health", "metrics", "mig", "dra", "validator")
 _OFF_BY_DEFAULT = ("dra",)
 
 

@@ -12,6 +12,7 @@ from agent.model.inventory import Snapshot
 from agent.model.node import Wish
 from agent.model.roles import device_of
 from agent.model.runtime import Runtime
+from agent.model.validation import Check
 from agent.services.config.reload import IN_FORCE
 from agent.state.readiness import readiness
 from agent.state.shared import State
@@ -48,6 +49,7 @@ def status_report(state: State) -> Json:
         "config": state.wishes.current.by_owner.get("config", Wish()).annotations.get(IN_FORCE),
         "usage": {uuid: asdict(usage) for uuid, usage in state.usage.current.by_uuid.items()},
         "holders": list(_holder_reports(state.holders.current)),
+        "checks": list(map(check_report, state.validation.current.checks)),
         "plugins": {
             name: {"state": status.phase, "restarts": status.restarts}
             for name, status in state.plugins.current.by_name.items()
@@ -88,6 +90,10 @@ def finding_report(finding: Finding) -> Json:
         "evidence": finding.evidence,
         "device": finding.device,
     }
+
+
+def check_report(check: Check) -> Json:
+    return {"check": check.name, "device": check.device, "outcome": check.outcome, "reason": check.reason}
 
 
 def _holder_reports(holders: Holders) -> Iterator[Json]:

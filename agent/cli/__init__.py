@@ -19,6 +19,7 @@ COMMANDS = {
     "run": "Run the agent",
     "status": "Show what the running agent sees",
     "doctor": "Diagnose this node, changing nothing",
+    "validate": "Run a CUDA kernel on each GPU of this container",
     "labels": "Print the labels that this node would get",
     "mig": "Show, plan and change MIG layouts",
     "config": "Check a config file, or show the settings in force",

@@ -8,8 +8,9 @@ from agent.host.tree import Host
 from agent.model import problems
 from agent.model.findings import Severity, worst_first
 from agent.plugins.health.stored import stored_findings
+from agent.plugins.validator.verdicts import stored_results
 from agent.registry import plugin_options
-from agent.report import finding_report, node_report
+from agent.report import check_report, finding_report, node_report
 from agent.services.config.reload import Configuration
 from agent.services.diagnosis.look import diagnose
 from agent.settings.flags import add_flags
@@ -27,13 +28,16 @@ def run(arguments: argparse.Namespace) -> int:
     diagnosis = anyio.run(diagnose, loaded.settings)
     health = loaded.settings.of_plugin("health")
     faults = stored_findings(Host(loaded.settings.host), health, diagnosis.snapshot.gpus)
+    validator = loaded.settings.of_plugin("validator")
+    checks, failures = stored_results(Host(loaded.settings.host), validator, diagnosis.snapshot.gpus)
     findings = worst_first(
-        [*diagnosis.findings, *faults, *map(problems.SETTING_IGNORED.found, loaded.warnings)]
+        [*diagnosis.findings, *faults, *failures, *map(problems.SETTING_IGNORED.found, loaded.warnings)]
     )
     ok = all(finding.severity is not Severity.ERROR for finding in findings)
     report = {
         "ok": ok,
         **node_report(diagnosis.snapshot, diagnosis.runtime),
+        "checks": list(map(check_report, checks)),
         "findings": list(map(finding_report, findings)),
     }
     if arguments.json:
@@ -65,6 +69,7 @@ def show_diagnosis(terminal: Terminal, report: dict[str, Any]) -> None:
             (lost["path"].partition(".so")[0], lost["reason"]): lost["path"] for lost in report["rejected"]
         }
         terminal.table(("PASSED OVER", "BECAUSE IT"), [(path, reason) for (_, reason), path in rows.items()])
+    terminal.checks(report["checks"], report["gpus"])
     terminal.findings(report["findings"])
     if report["ok"]:
         terminal.line()

@@ -115,4 +115,5 @@ def show_status(terminal: Terminal, report: dict[str, Any]) -> None:
         for h in sorted(report["holders"], key=lambda holder: index_of.get(holder["device"], -1))
     ]
     terminal.table(("GPU", "HELD BY", "CONTAINER", "AS"), held)
+    terminal.checks(report.get("checks", ()), report["gpus"])
     terminal.findings(report["findings"])

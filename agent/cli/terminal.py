@@ -13,6 +13,7 @@ from rich.text import Text
 from agent.model.text import printable
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+_OUTCOME_STYLES = {"passed": "green", "failed": "red"}
 
 
 def print_json(value: Any) -> None:
@@ -40,6 +41,21 @@ class Terminal:
         if rows:
             self.line()
             self._rows(headings, rows)
+
+    def checks(self, checks: Iterable[dict[str, Any]], gpus: Sequence[dict[str, Any]]) -> None:
+        """Devices on which a check went alike share a row."""
+        names = {gpu["uuid"]: str(gpu["index"]) for gpu in gpus}
+        for gpu in gpus:
+            names |= {mig["uuid"]: f"{gpu['index']}:{n}" for n, mig in enumerate(gpu["mig_devices"])}
+        alike: dict[tuple[str, str, str], list[str]] = {}
+        for check in checks:
+            devices = alike.setdefault((check["check"], check["outcome"], check["reason"]), [])
+            devices += [names.get(check["device"], check["device"])] if check["device"] else []
+        rows = [
+            (name, ", ".join(devices) or None, text(outcome, _OUTCOME_STYLES.get(outcome, "")), reason)
+            for (name, outcome, reason), devices in alike.items()
+        ]
+        self.table(("CHECK", "GPU", "OUTCOME", ""), rows)
 
     def findings(self, findings: Iterable[dict[str, Any]]) -> None:
         for finding in findings:

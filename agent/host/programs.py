@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
@@ -39,11 +40,16 @@ def run_from_driver(host: Host, driver: Driver, name: str, *words: str, seconds:
     program = next((file.path for file in driver.files if file.target == f"/usr/bin/{name}"), None)
     if program is None:
         raise FileNotFoundError(f"the driver has no {name}")
+    libraries = driver_library_path(host, driver)
+    _run([str(host.local(program)), *words], {"LD_LIBRARY_PATH": str(libraries)}, seconds)
+
+
+def driver_library_path(host: Host, driver: Driver) -> Path:
     writer = HostWriter(host)
     for library in driver.libraries:
         if library.capability in (Capability.UTILITY, Capability.COMPUTE):
             writer.link(under(_DRIVER_LINKS, library.soname), library.path)
-    _run([str(host.local(program)), *words], {"LD_LIBRARY_PATH": str(writer.place(_DRIVER_LINKS))}, seconds)
+    return writer.place(_DRIVER_LINKS)
 
 
 def _run(command: list[str], env: dict[str, str], seconds: float) -> None:

@@ -22,6 +22,7 @@ WRITABLE = (
     "/**/gpu-node-agent-*.json",  # CDI specs
     "/**/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
     "/**/features.d/*",  # NFD's feature file, if one is configured
+    "/run/nvidia/validations/[!.]*-ready",  # the GPU Operator's, if that is configured
     "/dev/shm/gpu-node-agent-mps",
     "/**/dev/nvidia*",
     "/**/dev/nvidia-caps/nvidia-cap*",

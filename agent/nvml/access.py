@@ -10,6 +10,7 @@ from agent.nvml.session import Session, StartError
 
 class Nvml:
     def __init__(self, workers: Workers, session: Callable[[], Session | None]) -> None:
+        self.workers = workers
         self.events = workers.events
         self.warmed_up = workers.warmed_up
         self.latency = workers.latency
@@ -20,3 +21,10 @@ class Nvml:
         if (session := self._session()) is None:
             raise StartError("the driver is not in use")
         return await session.ask_about(gpu.index, "checked", gpu.uuid, query, *arguments)
+
+    async def processes(self, gpu: Gpu) -> list[dict[str, Any]]:
+        """Without the agent's own CUDA check, which gives way to everybody."""
+        own = self.workers.guest_pids()
+        found = await self.ask(gpu, "processes")
+        own |= self.workers.guest_pids()
+        return [process for process in found if process["pid"] not in own]

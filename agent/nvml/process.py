@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -98,10 +99,13 @@ class Worker:
                 self._channel.close()
         return reply
 
+    async def wait_gone(self) -> None:
+        while self.process.poll() is None:  # noqa: ASYNC110
+            await anyio.sleep(0.005)
+
     async def _fate(self) -> str:
         with anyio.move_on_after(1):
-            while self.process.poll() is None:  # noqa: ASYNC110
-                await anyio.sleep(0.005)
+            await self.wait_gone()
         status = self.process.returncode
         if status is not None and status < 0:
             return f"crashed ({signal.strsignal(-status)})"
@@ -117,6 +121,8 @@ class Workers:
         )
         self._workers: list[Worker] = []
         self._spare: Worker | None = None
+        self._guests: list[Worker] = []
+        self._guests_barred = False
         # All workers send their events here, so the listener need not care which one is in office.
         self._events, self._events_inlet = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._events.setblocking(False)
@@ -154,13 +160,39 @@ class Workers:
             return spare
         if self.stuck() >= MAX_UNREAPED:
             raise NvmlError(f"{MAX_UNREAPED} NVML workers are stuck in the kernel; the node needs a reboot")
+        return self._start("agent.nvml.worker", None, self.latency)
+
+    def spawn_guest(self, module: str, env: Mapping[str, str], latency: Histogram) -> Worker:
+        """A child that uses the driver briefly. It is ended with the workers, and before a GPU changes."""
+        if self._guests_barred:
+            raise NvmlError("a GPU is being changed")
+        if self.stuck() >= MAX_UNREAPED - 1:  # the last place is kept for NVML
+            raise NvmlError("earlier processes are stuck in the kernel")
+        guest = self._start(module, env, latency)
+        self._guests = [*(other for other in self._guests if other.process.poll() is None), guest]
+        return guest
+
+    def guest_pids(self) -> set[int]:
+        return {guest.process.pid for guest in self._guests if guest.usable}
+
+    @asynccontextmanager
+    async def without_guests(self, seconds: float) -> AsyncIterator[None]:
+        self._guests_barred = True
+        try:
+            await _end(self._guests, seconds)
+            yield
+        finally:
+            self._guests_barred = False
+
+    def _start(self, module: str, env: Mapping[str, str] | None, latency: Histogram) -> Worker:
         ours, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), self._events_inlet.fileno()]
         with theirs:
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-m", "agent.nvml.worker", *map(str, descriptors)],
+                    [sys.executable, "-m", module, *map(str, descriptors)],
                     cwd=_PACKAGE_PARENT,  # `-m` imports from here, and it must be this same package
+                    env=env and {**os.environ, **env},
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,  # stub libraries print banners
@@ -169,14 +201,18 @@ class Workers:
                 ours.close()
                 raise NvmlError(f"the NVML worker cannot be started: {error}") from error
         ours.setblocking(False)
-        self._workers.append(Worker(process, ours, self.latency))
+        self._workers.append(Worker(process, ours, latency))
         return self._workers[-1]
 
     async def end_all(self, seconds: float) -> bool:
         """True if all are gone in time."""
-        for worker in self.alive():
-            worker.end()
-        with anyio.move_on_after(seconds, shield=True):
-            while self.alive():  # noqa: ASYNC110
-                await anyio.sleep(0.005)
-        return not self._workers
+        await _end(self.alive(), seconds)
+        return not self.alive()
+
+
+async def _end(workers: list[Worker], seconds: float) -> None:
+    for worker in workers:
+        worker.end()
+    with anyio.move_on_after(seconds, shield=True):
+        for worker in workers:
+            await worker.wait_gone()

@@ -182,7 +182,7 @@ class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, Work
     def fail(self, call: str | None, code: int | str, index: int | None = None) -> None:
         """Calls return a code, given by number or by a name such as NOT_SUPPORTED."""
         if call and call.startswith("cu") and not str(code).isdecimal():
-            code = member(str(code).upper().removeprefix("CUDA_ERROR_").lower(), Result, "CUDA code")
+            code = member(str(code).upper().removeprefix("CUDA_ERROR_"), Result, "CUDA code")
         self._add(Fault("fail", index, call and _checked_call(call), checked_code(code)))
 
     def miscompute(self, index: int) -> None:
@@ -237,11 +237,8 @@ class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, Work
 
 
 def _checked_call(call: str) -> str:
-    return one_of(
-        family(call),
-        sorted({family(name) for name in (*HANDLERS, *FUNCTIONS)}),
-        "NVML function" if call[:2] != "cu" else "CUDA function",
-    )
+    names, library = (FUNCTIONS, "CUDA") if call.startswith("cu") else (list(HANDLERS), "NVML")
+    return one_of(family(call), sorted(set(map(family, names))), f"{library} function")
 
 
 def _checked_clique(clique: str | None, gpus: list[Gpu]) -> str | None:

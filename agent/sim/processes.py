@@ -47,12 +47,10 @@ def appear(pid: int, gpu: Gpu, mig: MigDevice | None) -> Presence:
 def running(gpu: Gpu, mig: MigDevice | None = None) -> list[GpuProcess]:
     """Those of one MIG device, or all of the GPU's."""
     contexts = (reference() for reference in _contexts.valuerefs())
+    computing = [context.process for context in contexts if context and context.gpu == gpu.index]
     return [
         process
-        for process in (
-            *gpu.processes,
-            *(each.process for each in contexts if each and each.gpu == gpu.index),
-        )
+        for process in (*gpu.processes, *computing)
         if (mig is None or process.mig == mig.uuid)
         and (process.started is None or process.started == start_time(process.pid))
     ]

@@ -12,6 +12,7 @@ from agent.model.node import NodeView
 from agent.model.roles import Roles
 from agent.model.runtime import Runtime
 from agent.model.usage import Usage
+from agent.model.validation import Validation
 from agent.settings.core import Settings
 from agent.state.board import Board
 from agent.state.bus import Bus, Cell
@@ -34,6 +35,7 @@ class State:
         self.mps = Cell(self.bus, MpsState())
         self.errors = Cell(self.bus, ErrorCounts())
         self.usage = Cell(self.bus, Usage())
+        self.validation = Cell(self.bus, Validation())
         self.findings = Board(self.bus)
         self.plugins = PluginTable(self.bus, Plugins())
         self.node = Cell[NodeView | None](self.bus, None)

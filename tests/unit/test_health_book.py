@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from agent.host.epoch import Epoch
 from agent.plugins.health.book import FLAP_SECONDS, Book, Memory
-from agent.plugins.health.epoch import Epoch
 from agent.plugins.health.reading import Reading, judge
 from agent.plugins.health.settings import HealthSettings
 

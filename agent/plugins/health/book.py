@@ -7,7 +7,7 @@ clear, and in both cases the GPU must then look well for a while.
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
-from agent.plugins.health.epoch import Epoch
+from agent.host.epoch import Epoch
 from agent.plugins.health.reading import Reading, Signals, asks_for_reset
 from agent.plugins.health.table import STATES, Remedy, Rule, Verdict
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from time import monotonic, time
 from typing import Any
 
+from agent.host.epoch import read_epoch
 from agent.host.kernel_log import Record
 from agent.model.devices import Gpu
 from agent.plugin import Context
 from agent.plugins.health import lines
 from agent.plugins.health.book import Book, Fault
-from agent.plugins.health.epoch import read_epoch
 from agent.plugins.health.reading import asks_for_reset
 from agent.plugins.health.settings import HealthSettings
 from agent.plugins.health.table import Verdict, xid

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from time import time
 
+from agent.host.epoch import read_epoch
 from agent.model import problems
 from agent.model.devices import Gpu
 from agent.nvml.process import GPU_IS_LOST, NODE_WIDE_ERRORS, POWER_OR_IRQ_ERRORS, RESET_REQUIRED, NvmlError
 from agent.nvml.session import GpuUnresponsiveError, StartError
 from agent.plugin import Context
 from agent.plugins.health.book import Book
-from agent.plugins.health.epoch import read_epoch
 from agent.plugins.health.reading import Reading, Signals, judge
 from agent.plugins.health.settings import HealthSettings
 from agent.plugins.health.tell import Teller

@@ -54,7 +54,7 @@ class DriverWatcher:
                 return self._state.inventory.current
             return snapshot
 
-        async with self._surveying:
+        async with self._surveying, self._surveyor.workers.without_guests(_RELEASE_SECONDS):
             yield Exclusive(self._surveyor, self._state.inventory.current, survey)
             self._publish(await survey())
 

@@ -149,7 +149,7 @@ class Ledger:
         for gpu in self._state.inventory.current.gpus:
             instances = {(d.gpu_instance, d.compute_instance): d.uuid for d in gpu.mig_devices}
             try:
-                answers = await self._nvml.ask(gpu, "processes")
+                answers = await self._nvml.processes(gpu)
             except NvmlError as error:
                 blind.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
                 continue

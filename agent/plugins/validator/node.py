@@ -1,0 +1,102 @@
+"""The checks that only read the host: the doctor's, and the injection plan's sources."""
+
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from agent.host.blocking import off_loop
+from agent.host.path_watch import watching
+from agent.model.backoff import Backoff
+from agent.model.findings import Finding, Severity
+from agent.model.injection import TOOLKIT_STRATEGIES, Delivery
+from agent.model.inventory import DriverState
+from agent.model.paths import HostPath
+from agent.model.runtime import Runtime
+from agent.model.validation import Check, Outcome
+from agent.plugin import Context, Snapshot
+from agent.plugins.validator.settings import ValidatorSettings
+from agent.plugins.validator.sources import missing_sources, sources_of
+from agent.services.diagnosis.checks import Checked, check_node, watched_paths
+from agent.settings.core import Settings
+
+# Changes come in bursts, and the core should have drawn its own conclusions first.
+_SETTLE_SECONDS = 1
+# No event tells of a change in /proc, /sys or the cluster.
+_UNPROMPTED_SECONDS = 300
+
+
+class NodeChecks:
+    def __init__(self, context: Context[ValidatorSettings], on_change: Callable[[], None]) -> None:
+        self._context = context
+        self._on_change = on_change
+        self._checked: Checked | None = None
+        self._missing: list[Finding] = []
+        self._looked_at: tuple[Snapshot, Delivery] | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those about a driver or a plan that has since been replaced are dropped at once."""
+        return [*self._checked.findings, *self._missing] if self._checked and self._is_current() else []
+
+    def checks(self) -> list[Check]:
+        if self._checked is None or not self._is_current():
+            return [Check("node", Outcome.PENDING), Check("sources", Outcome.PENDING)]
+        skipped = [Check(each.check, Outcome.SKIPPED, each.reason) for each in self._checked.skipped]
+        why = self._why_no_sources()
+        sources = Check("sources", Outcome.SKIPPED, why) if why else _judged("sources", self._missing)
+        return [_judged("node", list(self._checked.findings)), *skipped, sources]
+
+    async def run(self) -> None:
+        context, retry = self._context, Backoff(4, 60)
+        with context.bus.subscribe(Snapshot, Runtime, Settings, Delivery) as changes:
+            while True:
+                await changes.wait(0)
+                runtime = context.state.runtime.current
+                if runtime is None or context.inventory.state is DriverState.NO_GPU:
+                    await changes.wait()
+                    continue
+                # The watch comes first, so that no change slips by.
+                async with watching(context.host, partial(self._paths, runtime), changes.wake) as watched:
+                    await self._look(runtime)
+                    self._on_change()
+                    if watched and all(finding.severity is not Severity.ERROR for finding in self.findings):
+                        retry.reset()
+                        await changes.wait(_UNPROMPTED_SECONDS)
+                    else:
+                        await changes.wait(retry.next())
+                await anyio.sleep(_SETTLE_SECONDS)
+
+    async def _look(self, runtime: Runtime) -> None:
+        context = self._context
+        snapshot, delivery = context.inventory, context.state.delivery.current
+        checked = await check_node(
+            context.host, context.state.settings.current, snapshot, runtime, context.api
+        )
+        missing = [] if self._why_no_sources() else await off_loop(missing_sources, context.host, delivery)
+        self._checked, self._missing, self._looked_at = checked, missing, (snapshot, delivery)
+
+    def _is_current(self) -> bool:
+        if self._looked_at is None:
+            return False
+        snapshot, delivery = self._looked_at
+        same_plan = not self._missing or delivery == self._context.state.delivery.current
+        return snapshot.driver == self._context.inventory.driver and same_plan
+
+    def _why_no_sources(self) -> str | None:
+        driver, delivery = self._context.inventory.driver, self._context.state.delivery.current
+        if driver is None or driver.nvml != delivery.library:
+            return "There is no injection plan without a driver."
+        if delivery.strategies <= TOOLKIT_STRATEGIES:
+            return "NVIDIA's toolkit decides what containers get."
+        return None
+
+    def _paths(self, runtime: Runtime) -> list[HostPath]:
+        state = self._context.state
+        sources = (path for paths in sources_of(state.delivery.current).values() for path in paths)
+        return [*watched_paths(self._context.host, state.settings.current, runtime), *sources]
+
+
+def _judged(name: str, findings: list[Finding]) -> Check:
+    error = next((finding for finding in findings if finding.severity is Severity.ERROR), None)
+    return Check(name, Outcome.FAILED, error.message) if error else Check(name, Outcome.PASSED)

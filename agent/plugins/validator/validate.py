@@ -1,0 +1,92 @@
+"""Two tasks check, and one tells what they found."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from agent.metrics import Family, labels
+from agent.model.holders import Holders
+from agent.model.inventory import DriverState
+from agent.model.node import Condition
+from agent.model.validation import Validation
+from agent.plugin import Context, Offers, Snapshot, Wish
+from agent.plugins.validator.condition import CONDITION, condition_of
+from agent.plugins.validator.cuda import CudaChecks
+from agent.plugins.validator.node import NodeChecks
+from agent.plugins.validator.operator_files import OperatorFiles, wanted_files
+from agent.plugins.validator.settings import COMPONENT, ValidatorSettings
+from agent.settings.core import Settings
+from agent.state.board import Findings
+from agent.state.bus import Subscription
+from agent.state.plugins import Plugins
+from agent.state.readiness import readiness
+
+# The kubelet takes up to 10 s to tell the scheduler, so this costs little.
+_HEAD_START_SECONDS = 1
+
+
+async def validate(context: Context[ValidatorSettings]) -> None:
+    with (
+        context.bus.subscribe(Snapshot, Findings, Holders, Offers, Plugins, Settings) as changes,
+        context.metrics.collecting(partial(_metrics, context)),
+    ):
+        await _Validator(context, changes).run()
+
+
+class _Validator:
+    def __init__(self, context: Context[ValidatorSettings], changes: Subscription) -> None:
+        self._context, self._changes = context, changes
+        self._node = NodeChecks(context, changes.wake)
+        self._cuda = CudaChecks(context, changes.wake)
+        self._files = OperatorFiles(context.host)
+
+    async def run(self) -> None:
+        context = self._context
+        self._tell()  # a stored failure stands before the device is first offered
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._check)
+                async for _ in self._changes:
+                    self._tell()
+        finally:
+            self._files.keep(None)
+            context.state.validation.set(Validation())
+            if cause := context.state.coordination.current.paused.get(COMPONENT):
+                context.report()  # nothing would ever take them back
+                context.wish(Wish(conditions={CONDITION: Condition(None, "Paused", f"Paused by {cause}.")}))
+
+    async def _check(self) -> None:
+        """Not before the GPUs are on offer, which nothing here may delay."""
+        await self._context.driver.first_look()
+        await anyio.sleep(_HEAD_START_SECONDS)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._node.run)
+            tasks.start_soon(self._cuda.run)
+
+    def _tell(self) -> None:
+        context, settings, snapshot = self._context, self._context.settings, self._context.inventory
+        if snapshot.state is DriverState.NO_GPU:
+            context.report(self._files.keep(None))
+            context.state.validation.set(Validation())
+            context.wish(Wish())
+            return
+        checks = (*self._node.checks(), *self._cuda.checks())
+        found = [*self._node.findings, *self._cuda.findings]
+        found = found if settings.withhold else [replace(finding, withholds=False) for finding in found]
+        files = None
+        if settings.operator_files:
+            files = wanted_files(snapshot, checks, serving=readiness(context.state).code == "serving")
+        context.report([*found, *self._files.keep(files)])
+        context.state.validation.set(Validation(checks))
+        standing = context.state.findings.current.all
+        if condition := condition_of(checks, found, standing, has_driver=snapshot.driver is not None):
+            context.wish(Wish(conditions={CONDITION: condition}))
+
+
+def _metrics(context: Context[ValidatorSettings]) -> Iterator[Family]:
+    checks = context.state.validation.current.checks
+    samples = Counter(labels(check=each.name, device=each.device, outcome=each.outcome) for each in checks)
+    yield Family("gpu_agent_validation", "gauge", "1 for how each of the checks went.", samples.items())

@@ -1,0 +1,32 @@
+"""Ways to start the agent and to read what its validator says."""
+
+from agent.sim.demo.process import AgentProcess
+
+CONDITION = "GPUValidated"
+
+
+def start(node, api=None, *flags, **settings):
+    env = {f"GPU_AGENT_VALIDATOR__{name.upper()}": str(value) for name, value in settings.items()}
+    return AgentProcess(node.root, *flags, env=env | (api.env if api else {}))
+
+
+def kernels(report):
+    return [check for check in report["checks"] if check["check"] == "cuda"]
+
+
+async def outcomes(agent, *wanted):
+    """The reasons, once the devices' CUDA checks have gone like this."""
+    report = await agent.status(lambda seen: tuple(check["outcome"] for check in kernels(seen)) == wanted)
+    return [check["reason"] for check in kernels(report)]
+
+
+def child_of(node):
+    """The process that runs the kernel, if it holds the driver."""
+    for pid in node.clients():
+        try:
+            with open(f"/proc/{pid}/cmdline") as command:
+                if "agent.cuda.child" in command.read():
+                    return pid
+        except OSError:
+            pass
+    return None
