@@ -24,6 +24,7 @@ HANG_SECONDS = 2
 @asynccontextmanager
 async def serving(node, hang_seconds=20):
     env = {"GPU_AGENT_DRIVER__TIMEOUT": str(hang_seconds), "GPU_AGENT_HEALTH__ENABLED": "false"}
+    env["GPU_AGENT_VALIDATOR__CUDA"] = "false"  # its child would be counted as a worker
     async with StandInKubelet(node.root) as kubelet, AgentProcess(node.root, env=env) as agent:
         await kubelet.offered(len(node.gpus))
         yield kubelet, agent

@@ -5,7 +5,7 @@ import pytest
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
 
-QUICK = {"HEALTH__INTERVAL": "0.2", "HEALTH__HOLD": "0"}
+QUICK = {"HEALTH__INTERVAL": "0.2", "HEALTH__HOLD": "0", "VALIDATOR__CUDA": "false"}
 
 
 @pytest.fixture

@@ -14,13 +14,14 @@ async def test_an_idle_agent_only_watches_its_node_and_a_restart_writes_nothing(
 ):
     async with run_agent(node):
         await api.reports("Serving")
+        await api.reports("Passed", "GPUValidated")
         await api.labelled({COUNT: "4"})
     await api.until(lambda: api.open_watches == 0)
     api.requests.clear()
     api.set_labels({"nvidia.com/gfd.timestamp": "1"})
 
     async with run_agent(node) as agent:
-        await agent.status(lambda report: report["ready"])
+        await agent.status(lambda seen: seen["ready"] and "pending" not in str(seen["checks"]))
         api.set_allocatable({"nvidia.com/gpu": "4"})
         api.set_labels({"team": "ml"})
         # Whatever it had to say about all that would come before this one answer.
