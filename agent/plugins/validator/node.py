@@ -22,6 +22,7 @@ from agent.settings.core import Settings
 
 # Changes come in bursts, and the core should have drawn its own conclusions first.
 _SETTLE_SECONDS = 1
+_CONFIRM_SECONDS = 2
 # No event tells of a change in /proc, /sys or the cluster.
 _UNPROMPTED_SECONDS = 300
 
@@ -74,6 +75,10 @@ class NodeChecks:
             context.host, context.state.settings.current, snapshot, runtime, context.api
         )
         missing = [] if self._why_no_sources() else await off_loop(missing_sources, context.host, delivery)
+        if missing and missing != self._missing:  # the core mostly notices too, and knows more of the cause
+            await anyio.sleep(_CONFIRM_SECONDS)
+            unchanged = context.inventory is snapshot and context.state.delivery.current is delivery
+            missing = await off_loop(missing_sources, context.host, delivery) if unchanged else []
         self._checked, self._missing, self._looked_at = checked, missing, (snapshot, delivery)
 
     def _is_current(self) -> bool:
