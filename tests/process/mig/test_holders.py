@@ -1,6 +1,9 @@
 """Pods, processes, other clients and host services that stand in the way of a change."""
 
+import json
+
 from tests.process.mig.rig import BIG, MID, NEW, OLD, SMALL, resource
+from tests.process.sharing.support import SHARED, renamed
 
 CLIENT, DCGM, NVSM = (f"nvidia.com/gpu.deploy.{name}" for name in ("client", "dcgm", "nvsm"))
 OURS, MANAGER = "nvidia.com/gpu.deploy.device-plugin", "nvidia.com/gpu.deploy.mig-manager"
@@ -29,6 +32,23 @@ async def test_pending_names_the_pod_and_then_the_process(rig):
     assert rig.node.mig_calls() == evictions(rig.api) == []
     rig.node.remove_process(pid)
     await rig.reaches("new")
+
+
+async def test_a_gpu_with_mps_changes_only_once_its_rule_and_its_client_are_gone(rig, tmp_path):
+    config = tmp_path / "sharing.json"
+    config.write_text(json.dumps(renamed(2, "mps", devices=[0])))
+    rig.ask("old")
+    await rig.start(CONFIG_FILE=str(config))
+    await rig.kubelet.offered(2, SHARED)
+    client, daemons = await rig.kubelet.admit(1, SHARED, pod="client"), rig.node.mps_daemons()
+    rig.ask("new")
+    await rig.says("pending", "GPU 0 is held by pod default/client", "GPU 0 is held by MPS")
+    config.write_text("version: v1")
+    await rig.agent.logged(code="handover")
+    assert (rig.node.mps_daemons(), rig.node.mig_calls()) == (daemons, [])
+    rig.kubelet.end(client)
+    await rig.reaches("new")
+    assert (rig.node.mps_daemons(), rig.node.gpus[0].compute_mode) == ([], 0)
 
 
 async def test_a_withdrawn_label_frees_the_devices_and_a_replaced_one_does_not(rig):
