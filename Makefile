@@ -9,7 +9,7 @@ LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-versio
 	--generate-hashes --no-annotate --custom-compile-command 'make lock' $(ARGS)
 SCRIPTS = tests/lab/common.sh $(shell grep -rl "^\#!/usr/bin/env bash" .ci tests/lab)
 
-.PHONY: help demo test lint lint-scripts install-test e2e hardware-test bench generate lock
+.PHONY: help demo test lint lint-scripts install-test e2e chaos hardware-test bench generate lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -36,6 +36,9 @@ install-test: $(VENV)/.dev ## Install from a wheel and from git, and run the dem
 
 e2e: $(VENV)/.dev ## Test the image and the chart on a real kubelet (needs root and Debian)
 	$(BIN)/pytest tests/e2e --durations=5 $(ARGS)
+
+chaos: $(VENV)/.dev ## Run a seeded campaign of faults there; ARGS='--seed 7 --faults 1000'
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 hardware-test: $(VENV)/.dev ## Run read-only checks on this machine's GPUs; skips if it has none
 	$(BIN)/pytest tests/hardware $(ARGS)

@@ -1,0 +1,82 @@
+"""The campaign itself. It runs in the namespaces of a lab node that `stage` has prepared."""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from random import Random
+
+from tests.chaos import evidence, faults, plants, scenario
+from tests.chaos.churn import churn
+from tests.chaos.deck import deal
+from tests.chaos.world import ViolationError, World
+
+
+def run_campaign(seed, count, only, keep):
+    """Returns the number of faults that failed. `keep` is the directory for their evidence."""
+    world, seconds, failed = World(), defaultdict(list), []
+    world.choose_config(scenario.FIRST_CONFIG)
+    world.choose_layout(scenario.FIRST_LAYOUT)
+    world.measure_agent()
+    plants.prove_the_checks(world)
+    try:
+        for step, fault in enumerate(islice(deal(seed, only), count), 1):
+            name, began = fault.__name__.replace("_", "-"), time.monotonic()
+            try:
+                _repair_what_is_due(world)
+                churn(world, step, Random(f"{seed}/churn/{step}"))
+                fault(world, Random(f"{seed}/fault/{step}"))
+                world.settle()
+                violations = []
+            except ViolationError as error:
+                violations = error.sentences
+            seconds[name].append(time.monotonic() - began)
+            print(f"{step:5} {name:24} {seconds[name][-1]:5.1f} s  {'FAILED' if violations else 'ok'}")
+            if violations:
+                failed.append(step)
+                replay = f"--seed {seed} --faults {step}" + "".join(f" --only {each}" for each in only)
+                print(evidence.report(world, violations, replay, Path(keep, f"seed-{seed}-step-{step}")))
+                _start_afresh(world)
+    finally:
+        _summarise(seed, seconds, failed, world.tally)
+    return len(failed)
+
+
+def _repair_what_is_due(world):
+    world.repairs = {what: (left - 1, repair) for what, (left, repair) in world.repairs.items()}
+    if due := [what for what, (left, _) in world.repairs.items() if left < 0]:
+        world.mend(*due)
+
+
+def _start_afresh(world):
+    """So that one failure does not cause the next. Raises ViolationError if even this does not help."""
+    world.dismiss(world.intent.tenants)
+    for _ in range(100):
+        with suppress(ViolationError):
+            world.drain(world.intent.tenants)
+            world.until("the agent", lambda: world.machine.agent)
+            break
+    world.repairs.pop("xid", None)
+    world.mend(*world.repairs)
+    world.intent.half_made = {}
+    world.api.label(dict.fromkeys(["gpu-node-agent/release-driver", "nvidia.com/gpu.deploy.mig-manager"]))
+    world.choose_config(world.intent.config)
+    faults.reboot(world, None, wipe=True)
+    world.settle()
+
+
+def _summarise(seed, seconds, failed, tally):
+    print(f"\n{'FAULT':24} {'TIMES':>5} {'MEAN':>7}")
+    for name, taken in sorted(seconds.items()):
+        print(f"{name:24} {len(taken):5} {sum(taken) / len(taken):5.1f} s")
+    pods = ", ".join(f"{number} {what}" for what, number in sorted(tally.items()))
+    steps = f", at steps {', '.join(map(str, failed))}" if failed else ""
+    print(f"\nSeed {seed}: {sum(map(len, seconds.values()))} faults, {len(failed)} failed{steps}. {pods}.")
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.exit(bool(run_campaign(**json.loads(sys.argv[1]))))

@@ -1,0 +1,38 @@
+"""What the campaign has asked for and broken, which is all that the invariants may take as an excuse."""
+
+from dataclasses import dataclass, field
+
+from tests.chaos import scenario
+
+
+@dataclass
+class Tenant:
+    """A pod of the churn."""
+
+    name: str
+    resource: str
+    habit: str = "plain"
+    leaves_at: int = 0
+    dismissed: bool = False
+
+
+@dataclass
+class Intent:
+    config: str = scenario.FIRST_CONFIG
+    layout: str = scenario.FIRST_LAYOUT
+    tenants: dict[str, Tenant] = field(default_factory=dict)
+    broken: set[int] = field(default_factory=set)
+    """GPUs with a fault that nobody has mended."""
+    unreadable: set[int] = field(default_factory=set)
+    """Those of them that NVML cannot read."""
+    excluded: set[int] = field(default_factory=set)
+    paused: bool = False
+    """The device plugin."""
+    unwritable: bool = False
+    """The state directory."""
+    layout_may_fail: bool = False
+    """Something has stood in the way of the layout, and the agent's next try is a minute away."""
+    half_made: dict[int, set[str]] = field(default_factory=dict)
+    """The GPUs on which a change of layout is stuck, with the MIG devices that it may leave alone."""
+    killed: set[int] = field(default_factory=set)
+    """The containers, by pid, that a fault itself has ended."""

@@ -1,0 +1,139 @@
+"""Before a campaign, each kind of violation is planted on the node, and its check must find it."""
+
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from agent.sim.devnodes import NVIDIA_MAJOR
+from tests.chaos import invariants
+from tests.chaos.churn import admit
+from tests.chaos.clients import KUBELET
+from tests.chaos.intent import Tenant
+from tests.chaos.scenario import GPU
+from tests.chaos.sight import CDI
+from tests.chaos.world import ViolationError
+from tests.e2e.harness.release import NAMESPACE
+from tests.e2e.harness.waiting import eventually
+
+_HOLD_NVML = "import ctypes; ctypes.CDLL('libnvidia-ml.so.1').nvmlInit_v2(); input()"
+
+
+def prove_the_checks(world):
+    for name in ("planted-1", "planted-2"):
+        admit(world, Tenant(name, GPU))
+    world.until("two pods", lambda: len(world.machine.workloads) == 2)
+    for plant, *verdicts in PLANTS:
+        with plant(world):
+            _expect(world, verdicts)
+    _expect_of_a_leaky_process(world)
+    world.dismiss(world.intent.tenants)
+    world.settle()
+    world.tally.clear()
+
+
+def _expect(world, verdicts, look=None):
+    def violations():
+        try:
+            return look() if look else world.unsettled()
+        except ViolationError as error:
+            return error.sentences
+
+    def has_all(found):
+        return all(any(s.startswith(check) and words in s for s in found) for check, words in verdicts)
+
+    eventually(f"the checks to find {verdicts}", violations, has_all)
+    for check, words in verdicts:
+        print(f"planted and found: {check}, '{words}'")
+
+
+@contextmanager
+def _second_owner(world):
+    intruder, owner = world.machine.workloads
+    minor = world.machine.gpus[owner.shares[0].gpu].minor
+    node = Path(f"/proc/{intruder.pid}/root/dev/nvidia{minor}")
+    os.mknod(node, stat.S_IFCHR, os.makedev(NVIDIA_MAJOR, minor))
+    world.eyes.look_again_at(intruder)
+    yield
+    node.unlink()
+    world.eyes.look_again_at(intruder)
+
+
+@contextmanager
+def _gpu_made_exclusive(world):
+    index = world.look().workloads[0].shares[0].gpu
+    world.sim.set_compute_mode(index, "exclusive_process")
+    yield
+    world.sim.set_compute_mode(index, "default")
+
+
+@contextmanager
+def _killed_bystander(world):
+    os.kill((victim := world.look().workloads[0]).pid, signal.SIGKILL)
+    yield
+    world.dismiss([victim.pod])
+
+
+@contextmanager
+def _untold_exclusion(world):
+    """The agent excludes GPU 0, and the checks believe that it was GPU 1."""
+    world.api.annotate({"gpu-node-agent/exclude": "0"})
+    world.intent.excluded = {1}
+    yield
+    world.api.annotate({"gpu-node-agent/exclude": None})
+    world.intent.excluded = set()
+
+
+@contextmanager
+def _leftovers(world):
+    index = next(index for index in (0, 1, 4) if not world.look().holders(index))
+    agent = world.api.call("GET", f"/api/v1/namespaces/{NAMESPACE}/pods/{world.machine.agent.pod}")
+    with ExitStack() as stack:
+        world.sim.set_mig(index, ["0c.1g.10gb"])
+        stack.callback(world.sim.set_mig, index, None)
+        for path in (CDI / "planted.json", KUBELET / "device-plugins/planted.sock"):
+            path.write_text(json.dumps({"devices": []}))
+            stack.callback(path.unlink)
+        for _ in range(3 * invariants.SPARE_DESCRIPTORS):
+            stack.enter_context(socket.create_connection((agent["status"]["podIP"], 9400)))
+        client = stack.enter_context(
+            subprocess.Popen([sys.executable, "-c", _HOLD_NVML], stdin=subprocess.PIPE)
+        )
+        stack.callback(client.kill)
+        yield
+
+
+def _expect_of_a_leaky_process(world):
+    """Nothing outside the agent can give it threads or children, so this process stands in for it."""
+    done, stand_in = threading.Event(), replace(world.machine.agent, pid=os.getpid())
+    for _ in range(world.fresh.threads + invariants.SPARE_THREADS):
+        threading.Thread(target=done.wait, daemon=True).start()
+    with subprocess.Popen(["true"]), subprocess.Popen(["true"]):
+        _expect(
+            world,
+            [("no_leak", "threads"), ("no_leak", "child processes")],
+            lambda: world.leaks(stand_in),
+        )
+    done.set()
+
+
+PLANTS = (
+    (_second_owner, ("one_owner", "two owners")),
+    (_gpu_made_exclusive, ("no_disturbance", "exclusive mode")),
+    (_untold_exclusion, ("agreement", "GPU 0 is not on offer"), ("agreement", "must not be on offer")),
+    (
+        _leftovers,
+        *(
+            ("no_leak", what)
+            for what in ("MIG instance", "CDI spec", "socket planted", "descriptors", "NVML")
+        ),
+    ),
+    (_killed_bystander, ("no_disturbance", "ended unasked")),
+)

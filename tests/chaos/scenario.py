@@ -1,0 +1,94 @@
+"""The campaign's node: its GPUs, and the configs and MIG layouts between which it changes."""
+
+from collections import Counter
+from typing import NamedTuple
+
+MODELS = ("h100", "h100", "h100", "a100", "h100", "h100")
+# The first gives no recovery action, so with it only the agent's memory and the kernel log hold a fault.
+DRIVERS = ("550.90.07", "570.133.20", "580.65.06")
+
+GPU, SHARED, MPS = "nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/gpu.mps"
+CLAIM, PARTITION = "gpu.nvidia.com", "mig.nvidia.com"  # the DeviceClasses
+MIG = "nvidia.com/mig-"
+REPLICAS = 2
+
+CONFIG_LABEL, LAYOUT_LABEL = "nvidia.com/device-plugin.config", "nvidia.com/mig.config"
+STATE_DIRECTORY = "/var/lib/gpu-node-agent"
+
+
+class Config(NamedTuple):
+    """Which GPUs are time-sliced, have MPS, and belong to DRA."""
+
+    shared: tuple[int, ...] = ()
+    mps: tuple[int, ...] = ()
+    dra: tuple[int, ...] = ()
+
+
+CONFIGS = {
+    "plain": Config(),
+    "sliced": Config(shared=(0, 1)),
+    "mps": Config(mps=(1,), shared=(4,)),
+    "both": Config(shared=(1,), mps=(2,)),
+}
+BAD_CONFIG = "bad"
+
+# By GPU, its devices, or None for MIG off. Between any two, GPU 3 needs at least MIG_CALLS calls.
+LAYOUTS = {
+    "whole": {2: None, 3: None},
+    "halves": {2: None, 3: ("3g.20gb", "3g.20gb")},
+    "uneven": {2: ("1g.10gb", "3g.40gb"), 3: ("2g.10gb", "3g.20gb")},
+    "fine": {2: ("2g.20gb", "3g.40gb"), 3: ("1g.5gb", "1g.5gb", "3g.20gb")},
+}
+MIG_CALLS = 4
+FIRST_CONFIG, FIRST_LAYOUT = "plain", "halves"
+
+
+def resource_of(config, index, profile=None):
+    """What a pod asks for to get this GPU, or its MIG device of this profile."""
+    rules = CONFIGS[config]
+    if index in rules.dra:
+        return PARTITION if profile else CLAIM
+    if profile:
+        return MIG + profile
+    return SHARED if index in rules.shared else MPS if index in rules.mps else GPU
+
+
+def resources(config, layout):
+    """One entry for each device."""
+    return [
+        resource_of(config, index, profile)
+        for index in range(len(MODELS))
+        for profile in LAYOUTS[layout].get(index) or (None,)
+    ]
+
+
+def chart_values():
+    configs = {name: _config_file(config) for name, config in CONFIGS.items()}
+    configs[BAD_CONFIG] = "sharing:\n  timeSlicing:\n    resources:\n      - {name: gpu, replicas: many}\n"
+    layouts = {name: [_layout_entry(*each) for each in gpus.items()] for name, gpus in LAYOUTS.items()}
+    return {
+        # A fault takes seconds, so the agent's own clocks are made shorter too.
+        "settings": {
+            "migStrategy": "mixed",
+            "health": {"hold": 0, "interval": 3},
+            "driver": {"timeout": 6},
+            "metrics": {"intervalMs": 5000},
+        },
+        "config": {"map": configs, "default": FIRST_CONFIG},
+        "mig": {"config": {"version": "v1", "mig-configs": layouts}},
+        "mps": {"enabled": True},
+    }
+
+
+def _config_file(config):
+    sharing = {
+        mode: {"resources": [{"name": GPU, "rename": name, "replicas": REPLICAS, "devices": list(gpus)}]}
+        for mode, name, gpus in (("timeSlicing", SHARED, config.shared), ("mps", MPS, config.mps))
+        if gpus
+    }
+    return {"version": "v1", "sharing": sharing}
+
+
+def _layout_entry(index, devices):
+    wanted = {} if devices is None else {"mig-devices": Counter(devices)}
+    return {"devices": [index], "mig-enabled": devices is not None, **wanted}

@@ -1,0 +1,199 @@
+"""What is so on the node, from /proc, the simulator and Kubernetes. The agent is never asked."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from agent.sim import devnodes
+from agent.sim.mig import capability_minors
+from agent.sim.processes import start_time
+from agent.sim.state import Gpu
+from tests.chaos.clients import KUBELET, NODE, allocatable_ids
+from tests.chaos.scenario import STATE_DIRECTORY
+from tests.e2e.harness.release import NAMESPACE
+
+_TASKS = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
+CDI = Path("/run/cdi")
+
+
+@dataclass(frozen=True)
+class Share:
+    """A GPU or a MIG device, as it was when its container was first seen."""
+
+    gpu: int
+    mig: str | None = None
+    serial: int | None = None
+    resets: int = 0
+    mps_daemon: int | None = None
+
+
+@dataclass(frozen=True)
+class Container:
+    pod: str
+    name: str
+    pid: int
+    started: int
+    shares: tuple[Share, ...] = ()
+
+    @property
+    def runs(self):
+        return start_time(self.pid) == self.started
+
+
+@dataclass
+class Machine:
+    """What can be seen even while the API server or the kubelet is down."""
+
+    gpus: list[Gpu]
+    driver: str | None
+    mps_daemons: dict[int, str]
+    """By pid, the GPU."""
+    workloads: list[Container]
+    ours: list[Container]
+    """The containers of the agent's pod."""
+    ended: list[Container] = field(default_factory=list)
+    """Since the last look."""
+
+    @property
+    def agent(self):
+        return next((container for container in self.ours if container.name == "agent"), None)
+
+    def holders(self, gpu):
+        return [each for each in self.workloads if any(share.gpu == gpu for share in each.shares)]
+
+
+@dataclass
+class Cluster:
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    allocatable: dict[str, int]
+    kubelet: dict[str, set[str]]
+    pods: dict[str, dict]
+
+
+@dataclass
+class Traces:
+    """What the agent could leave behind."""
+
+    sockets: set[str]
+    specs: dict[str, list[str]]
+    """By file, the names of its devices."""
+    drafts: list[str]
+    descriptors: list[str]
+    threads: int
+    children: list[int]
+    nvml_clients: list[int]
+
+    @property
+    def own_descriptors(self):
+        """Without the listener and the connection that each resource has."""
+        return len(self.descriptors) - 2 * len(self.sockets)
+
+
+class Eyes:
+    def __init__(self, sim, api):
+        self._sim, self._api = sim, api
+        self._known = {}
+        self._sandboxes = {}
+
+    def machine(self):
+        """Containers are found before the hardware is read, and must still run after it."""
+        new = {task: found for task in self._new_tasks() if (found := self._read_task(task))}
+        state = self._sim.state
+        daemons = {daemon.pid: daemon.devices[0] for daemon in self._sim.mps_daemons()}
+        for task, (namespace, container, nodes) in new.items():
+            shares = tuple(_shares(nodes, state.gpus, daemons))
+            self._known[task] = (namespace, replace(container, shares=shares))
+        ended = [self._known.pop(task)[1] for task, (_, each) in list(self._known.items()) if not each.runs]
+        workloads = [each for namespace, each in self._known.values() if namespace != NAMESPACE]
+        ours = [each for namespace, each in self._known.values() if namespace == NAMESPACE]
+        return Machine(state.gpus, state.module and state.module.version, daemons, workloads, ours, ended)
+
+    def sandbox_of(self, container):
+        """Its pid."""
+        return dict(self._sandboxes.values())[container.pod]
+
+    def look_again_at(self, container):
+        self._known = {task: known for task, known in self._known.items() if known[1].pid != container.pid}
+
+    def cluster(self):
+        node = self._api.call("GET", NODE)
+        counts = node["status"]["allocatable"].items()
+        return Cluster(
+            labels=node["metadata"]["labels"],
+            annotations=node["metadata"].get("annotations", {}),
+            allocatable={name: int(n) for name, n in counts if name.startswith("nvidia.com/") and n != "0"},
+            kubelet=allocatable_ids(),
+            pods={pod["metadata"]["name"]: pod for pod in self._api.items("/api/v1/namespaces/default/pods")},
+        )
+
+    def traces(self, agent):
+        """Raises OSError if a file or a process goes while it is read."""
+        process = Path(f"/proc/{agent.pid}")
+        threads = list(process.glob("task/*"))
+        return Traces(
+            sockets={path.name for path in KUBELET.glob("device-plugins/*.sock")} - {"kubelet.sock"},
+            specs={
+                path.name: [device["name"] for device in json.loads(path.read_text())["devices"]]
+                for path in CDI.glob("*.json")
+            },
+            drafts=[
+                str(path)
+                for directory in (CDI, Path(STATE_DIRECTORY), Path("/run/gpu-node-agent"))
+                for path in directory.rglob("*.tmp")
+            ],
+            descriptors=sorted(filter(None, map(_target, process.glob("fd/*")))),
+            threads=len(threads),
+            children=[int(pid) for thread in threads for pid in (thread / "children").read_text().split()],
+            nvml_clients=self._sim.clients(),
+        )
+
+    def _new_tasks(self):
+        return set(os.listdir(_TASKS)) - self._known.keys() - self._sandboxes.keys()
+
+    def _read_task(self, task):
+        with suppress(OSError, ValueError):  # it has not begun yet, or is over
+            pid = int((_TASKS / task / "init.pid").read_text())
+            notes = json.loads((_TASKS / task / "config.json").read_text())["annotations"]
+            if notes["io.kubernetes.cri.container-type"] == "sandbox":
+                self._sandboxes[task] = (notes["io.kubernetes.cri.sandbox-name"], pid)
+                return None
+            pod, name, namespace = (
+                notes[f"io.kubernetes.cri.{key}"]
+                for key in ("sandbox-name", "container-name", "sandbox-namespace")
+            )
+            container = Container(pod, name, pid, start_time(pid))
+            if Path(f"/proc/{pid}/comm").read_text().startswith("runc"):  # it is still being set up
+                return None
+            nodes = set() if namespace == NAMESPACE else _device_numbers(pid)
+            # A process that is ending loses its root before it is a zombie.
+            if container.started and os.path.exists(f"/proc/{pid}/root/dev"):
+                return namespace, container, nodes
+        return None
+
+
+def _target(link):
+    with suppress(FileNotFoundError):
+        return os.readlink(link)
+
+
+def _device_numbers(pid):
+    dev = Path(f"/proc/{pid}/root/dev")
+    paths = [*dev.glob("nvidia*"), *dev.glob("nvidia-caps/*")]
+    return {(os.major(numbers), os.minor(numbers)) for numbers in (path.stat().st_rdev for path in paths)}
+
+
+def _shares(nodes, gpus, daemons):
+    for gpu in gpus:
+        if (devnodes.NVIDIA_MAJOR, gpu.minor) in nodes:
+            devices = [
+                device
+                for device in gpu.mig or ()
+                if {(devnodes.CAPS_MAJOR, minor) for minor in capability_minors(gpu, device)} <= nodes
+            ]
+            daemon = next((pid for pid, uuid in daemons.items() if uuid == gpu.uuid), None)
+            yield from (Share(gpu.index, device.uuid, device.serial, gpu.resets) for device in devices)
+            if not devices:
+                yield Share(gpu.index, resets=gpu.resets, mps_daemon=daemon)

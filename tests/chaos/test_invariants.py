@@ -1,0 +1,128 @@
+"""Each violation, planted in a sound node's picture. `plants.py` does the same on the real one."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+from agent.sim import topology
+from agent.sim.layouts import laid_out
+from tests.chaos import deck, invariants
+from tests.chaos.intent import Intent, Tenant
+from tests.chaos.scenario import GPU, LAYOUT_LABEL, MIG, MODELS, MPS, SHARED
+from tests.chaos.sight import Cluster, Container, Machine, Share, Traces
+from tests.chaos.world import named
+
+HALF = "3g.20gb"
+BOUND = {"spec": {"nodeName": "node"}}
+
+
+class Picture:
+    """The first config and layout. One pod has GPU 0, and one a half of GPU 3."""
+
+    def __init__(self):
+        self.gpus = gpus = topology.assemble(MODELS, None, None)
+        self.lay_out(3, HALF, HALF)
+        self.machine, self.intent = Machine(gpus, "570.1", {}, [], []), Intent()
+        offered = {
+            GPU: {gpu.uuid for gpu in gpus if not gpu.mig},
+            MIG + HALF: {device.uuid for device in gpus[3].mig},
+        }
+        labels = {
+            "nvidia.com/cuda.driver-version.full": "570.1",
+            "gpu-node-agent/driver": "ready",
+            "gpu-node-agent/healthy": "true",
+            f"{LAYOUT_LABEL}.state": "success",
+        }
+        notes = {"gpu-node-agent/config": "plain@1", "gpu-node-agent/mig-reason": "The GPUs have halves."}
+        self.cluster = Cluster(labels, notes, {name: len(ids) for name, ids in offered.items()}, offered, {})
+        specs = {invariants.SHARED_SPEC: [gpus[0].uuid, "0"]}
+        self.fresh = Traces(set(map(invariants.socket_of, offered)), specs, [], ["pipe"] * 9, 2, [7], [7])
+        self.traces = replace(self.fresh)
+        self.half = Share(3, gpus[3].mig[0].uuid, gpus[3].mig[0].serial)
+        self.run("whole", GPU, Share(0))
+        self.run("half", MIG + HALF, self.half)
+
+    def lay_out(self, index, *profiles):
+        self.gpus[index] = laid_out(self.gpus[index], profiles)
+
+    def run(self, pod, resource, *shares):
+        self.intent.tenants[pod] = Tenant(pod, resource)
+        self.cluster.pods[pod] = BOUND
+        self.machine.workloads.append(Container(pod, "main", 100, 1, shares))
+
+    def await_layout(self, reason):
+        self.intent.layout = "whole"
+        self.cluster.labels[f"{LAYOUT_LABEL}.state"] = "pending"
+        self.cluster.annotations["gpu-node-agent/mig-reason"] = reason
+
+    def violations(self):
+        machine, intent = self.machine, self.intent
+        return [
+            *named(invariants.one_owner, machine, intent),
+            *named(invariants.no_disturbance, machine, intent),
+            *named(invariants.agreement, machine, self.cluster, intent),
+            *named(invariants.no_leak, machine, self.traces, self.fresh, intent),
+        ]
+
+
+PLANTS = {
+    "one_owner: GPU 0 has two owners: whole (as nvidia.com/gpu) and twin": lambda p: p.run(
+        "twin", GPU, Share(0)
+    ),
+    "one_owner: GPU 0 has two owners": lambda p: p.run("sharer", SHARED, Share(0)),
+    "one_owner: GPU 3 has two owners: half (as nvidia.com/mig-3g.20gb) and twin": lambda p: p.run(
+        "twin", MIG + HALF, p.half
+    ),
+    "one_owner: GPU 3 has two owners": lambda p: p.run("over", GPU, Share(3)),
+    "no_disturbance: container main of whole": lambda p: p.machine.ended.append(p.machine.workloads.pop(0)),
+    "no_disturbance: container agent of": lambda p: p.machine.ended.append(Container("a", "agent", 5, 1)),
+    "no_disturbance: bare asked for one": lambda p: p.run("bare", GPU),
+    "but MIG is on": lambda p: p.lay_out(0),
+    "but it was reset": lambda p: setattr(p.gpus[0], "resets", 1),
+    "but it is in exclusive mode": lambda p: setattr(p.gpus[0], "compute_mode", 3),
+    "but its instance is gone": lambda p: (p.lay_out(3), p.lay_out(3, HALF, HALF)),
+    "but its MPS daemon is gone": lambda p: p.run("client", MPS, Share(1, mps_daemon=9)),
+    "agreement: GPU 1 is not on offer": lambda p: p.cluster.kubelet[GPU].remove(p.gpus[1].uuid),
+    "must not be on offer as nvidia.com/gpu": lambda p: p.intent.broken.add(1),
+    "agreement: the kubelet has": lambda p: p.cluster.allocatable.update({GPU: 9}),
+    "agreement: the label nvidia.com/cuda": lambda p: setattr(p.machine, "driver", "580.1"),
+    "agreement: the Node says that the config": lambda p: setattr(p.intent, "config", "sliced"),
+    "agreement: GPUs [3] lack the layout": lambda p: setattr(p.intent, "layout", "whole"),
+    "and the Node says pending": lambda p: p.await_layout("Waiting: GPU 3 is held by pod default/ghost."),
+    "agreement: stuck is bound": lambda p: (p.run("stuck", GPU), p.machine.workloads.pop()),
+    "agreement: whole was deleted": lambda p: p.cluster.pods.pop("whole"),
+    "no_leak: GPU 1 has the MIG devices": lambda p: p.lay_out(1, "1g.10gb"),
+    "no_leak: GPU 1 has an empty MIG instance": lambda p: p.lay_out(1, "0c.1g.10gb"),
+    "no_leak: GPU 1 has an MPS daemon": lambda p: p.machine.mps_daemons.update({9: p.gpus[1].uuid}),
+    "no_leak: GPU 1 is left in exclusive mode": lambda p: setattr(p.gpus[1], "compute_mode", 3),
+    "no_leak: the CDI spec old.json": lambda p: p.traces.specs.update({"old.json": []}),
+    "no_leak: the CDI spec names MIG-old": lambda p: p.traces.specs[invariants.SHARED_SPEC].append("MIG-old"),
+    "no_leak: the draft": lambda p: p.traces.drafts.append("/run/cdi/.a.tmp"),
+    "no_leak: the socket": lambda p: p.traces.sockets.add(invariants.socket_of(SHARED)),
+    "4 more descriptors": lambda p: setattr(p.traces, "descriptors", ["pipe"] * 13),
+    "2 more threads": lambda p: setattr(p.traces, "threads", 4),
+    "no_leak: the agent has the child processes": lambda p: p.traces.children.append(8),
+    "no_leak: the processes [8] hold NVML": lambda p: p.traces.nvml_clients.append(8),
+}
+
+
+@pytest.mark.parametrize("verdict", PLANTS)
+def test_a_planted_violation_is_found(verdict):
+    picture = Picture()
+    assert picture.violations() == []
+    PLANTS[verdict](picture)
+    assert any(verdict in sentence for sentence in picture.violations()), picture.violations()
+
+
+def test_a_layout_may_wait_for_a_pod_that_is_really_there():
+    picture = Picture()
+    picture.await_layout("Waiting: GPU 3 is held by pod default/half.")
+    assert picture.violations() == []
+
+
+def test_a_seed_deals_the_same_faults_and_a_thousand_have_each_a_dozen_times():
+    dealt = list(islice(deck.deal(7), 1000))
+    assert list(islice(deck.deal(7), 100)) == dealt[:100] != list(islice(deck.deal(8), 100))
+    assert min(Counter(dealt)[fault] for fault in deck.BY_NAME.values()) >= 12

@@ -1,0 +1,199 @@
+"""The node as the faults handle it. Whenever anything waits, the invariants are being checked."""
+
+import os
+import signal
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from agent.errors import AgentError
+from agent.sim.node import SimNode
+from tests.chaos import invariants, scenario
+from tests.chaos.clients import PODS, Api, UnreachableError
+from tests.chaos.intent import Intent
+from tests.chaos.sight import Eyes
+from tests.e2e.harness.release import NAMESPACE
+from tests.e2e.harness.shell import LAB, run
+from tests.e2e.harness.waiting import PATIENCE
+
+_POLL_SECONDS = 0.15
+
+
+class ViolationError(Exception):
+    def __init__(self, sentences):
+        """Each begins with the name of its invariant."""
+        super().__init__("\n".join(sentences))
+        self.sentences = sentences
+
+
+def named(invariant, *arguments):
+    return [f"{invariant.__name__}: {sentence}" for sentence in invariant(*arguments)]
+
+
+class World:
+    def __init__(self):
+        self.sim, self.api, self.intent = SimNode.open(Path("/")), Api(), Intent()
+        self.eyes = Eyes(self.sim, self.api)
+        self.state = Path(os.environ["KUBECONFIG"]).parent
+        self.machine = self.eyes.machine()
+        self.fresh = None
+        self.tally = Counter()
+        self.repairs = {}
+        """By what it mends, each repair that is due before some later fault."""
+        self._greeted = set()
+        self._log_read = {}
+
+    # Checking
+
+    def look(self):
+        """Raises ViolationError."""
+        self.machine = machine = self.eyes.machine()
+        unsafe = named(invariants.one_owner, machine, self.intent)
+        if unsafe := unsafe + named(invariants.no_disturbance, machine, self.intent):
+            raise ViolationError(unsafe)
+        for container in set(machine.workloads) - self._greeted:
+            self._greet(container)
+        return machine
+
+    def unsettled(self):
+        try:
+            cluster = self.eyes.cluster()
+            machine = self.look()
+            self._reap(cluster.pods)
+            if machine.agent is None:
+                return ["agreement: the agent does not run"]
+            found = named(invariants.agreement, machine, cluster, self.intent)
+            return found + self.leaks(machine.agent)
+        except (UnreachableError, OSError) as error:
+            return [f"agreement: {error}"]
+
+    def leaks(self, agent):
+        traces = self.eyes.traces(agent)
+        return named(invariants.no_leak, self.machine, traces, self.fresh or traces, self.intent)
+
+    def measure_agent(self):
+        """At its most idle."""
+        samples = [self.settle() or self.eyes.traces(self.machine.agent) for _ in range(3)]
+        self.fresh = min(samples, key=lambda traces: traces.own_descriptors + traces.threads)
+
+    def settle(self):
+        """Twice in a row, so that a node which has yet to react does not pass for one that has."""
+        deadline, calm = time.monotonic() + PATIENCE, 0
+        while calm < 2:
+            time.sleep(_POLL_SECONDS)
+            calm = 0 if (found := self.unsettled()) else calm + 1
+            if found and time.monotonic() > deadline:
+                raise ViolationError(found)
+        if failures := self._new_tracebacks():
+            raise ViolationError(failures)
+
+    def until(self, what, is_so):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            self.look()
+            with suppress(UnreachableError):
+                if is_so():
+                    return
+            if time.monotonic() > deadline:
+                raise ViolationError([f"agreement: gave up waiting for {what}"])
+            time.sleep(_POLL_SECONDS)
+
+    def agent_logs(self):
+        return sorted(Path("/var/log/pods").glob(f"{NAMESPACE}_*/*/*.log"), key=os.path.getmtime)
+
+    def _new_tracebacks(self):
+        """The supervisor would hide a plugin's crash from every other check."""
+        found = []
+        with suppress(FileNotFoundError):
+            for path in self.agent_logs():
+                with path.open("rb") as log:
+                    log.seek(self._log_read.get(path, 0))
+                    text, self._log_read[path] = log.read().decode(errors="replace"), log.tell()
+                if "Traceback" in text:
+                    found.append(f"agreement: the agent logged {text[text.index('Traceback') :][:6000]}")
+        return found
+
+    # Pods
+
+    def dismiss(self, names):
+        for tenant in [self.intent.tenants[name] for name in names]:
+            if not tenant.dismissed:
+                force = "?gracePeriodSeconds=0" if tenant.habit == "forced" else ""
+                self.api.call("DELETE", f"{PODS}/{tenant.name}{force}")
+                tenant.dismissed = True
+
+    def drain(self, names):
+        self.dismiss(names := set(names))
+
+        def gone():
+            listed = {pod["metadata"]["name"] for pod in self.api.items(PODS)}
+            return not names & (listed | {container.pod for container in self.look().workloads})
+
+        self.until(f"{sorted(names)} to end", gone)
+
+    def asking_for(self, *prefixes):
+        return [each.name for each in self.intent.tenants.values() if each.resource.startswith(prefixes)]
+
+    def containers_of(self, pod):
+        return [container for container in self.machine.workloads if container.pod == pod]
+
+    def _greet(self, container):
+        self._greeted.add(container)
+        self.tally["containers started"] += 1
+        [share] = container.shares
+        if self.intent.tenants[container.pod].habit == "busy":
+            uuids = [device.uuid for device in self.machine.gpus[share.gpu].mig or ()]
+            kind = "mps" if share.mps_daemon else "compute"
+            with suppress(AgentError):  # the GPU is lost, or the container has ended
+                self.sim.add_process(
+                    share.gpu, container.pid, mig=share.mig and uuids.index(share.mig), kind=kind
+                )
+
+    def _reap(self, pods):
+        """A pod that is bound just before the Node follows a change is refused by the kubelet."""
+        ran = {container.pod for container in self._greeted if container.pid not in self.intent.killed}
+        for name, pod in pods.items():
+            if pod["status"]["phase"] == "Failed" and not self.intent.tenants[name].dismissed:
+                self.dismiss([name])
+                self.tally["pods refused at admission"] += 1
+                if name in ran:
+                    raise ViolationError([f"no_disturbance: {name} ran, and has failed: {pod['status']}"])
+
+    # The node's parts
+
+    def kill(self, container):
+        self.intent.killed.add(container.pid)
+        with suppress(ProcessLookupError):
+            os.kill(container.pid, signal.SIGKILL)
+
+    def crash_agent(self):
+        self.kill(agent := self.machine.agent)
+        self.await_new_agent(agent)
+
+    def await_new_agent(self, old):
+        self.until("a new agent", lambda: self.machine.agent not in (None, old))
+
+    @contextmanager
+    def without(self, component):
+        run(LAB / "node", "inside", self.state, "stop", component)
+        try:
+            yield
+        finally:
+            run(LAB / "node", "inside", self.state, "start", component)
+        self.until("the API server", lambda: self.api.items(PODS) is not None)
+
+    def choose_config(self, name):
+        self.intent.config = name
+        self.api.label({scenario.CONFIG_LABEL: name})
+
+    def choose_layout(self, name):
+        self.intent.layout = name
+        self.intent.layout_may_fail = bool(self.intent.unwritable or self.intent.unreadable)
+        self.api.label({scenario.LAYOUT_LABEL: name})
+
+    def mend(self, *what):
+        """Now, and not when it is due."""
+        for key in what:
+            if key in self.repairs:
+                self.repairs.pop(key)[1]()
