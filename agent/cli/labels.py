@@ -13,7 +13,7 @@ from agent.plugins.labeller.machine import read_machine
 from agent.plugins.labeller.settings import LabellerSettings
 from agent.registry import plugin_options
 from agent.services.config.reload import Configuration
-from agent.services.diagnosis.look import diagnose
+from agent.services.diagnosis.look import survey
 from agent.settings.flags import add_flags
 from agent.settings.load import Loader
 
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = Configuration(Loader(arguments.flags, plugin_options(), load_all=True)).loaded.settings
     own: LabellerSettings = settings.of_plugin("labeller")
-    snapshot = anyio.run(diagnose, settings).snapshot
+    snapshot = anyio.run(survey, Host(settings.host), settings.driver)
     machine = read_machine(Host(settings.host), own.machine_type_file, snapshot.cards)
     labels = describe(snapshot, machine, settings)
     if labels and not own.no_timestamp:

@@ -73,9 +73,15 @@ class KernelLog:
     def close(self) -> None:
         if self._descriptor is not None:
             anyio.notify_closing(self._descriptor)
-            os.close(self._descriptor)
         if self._growth:
             anyio.notify_closing(self._growth.fd)
+        self.release()
+
+    def release(self) -> None:
+        """Close a log that was never waited on. This needs no event loop."""
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        if self._growth:
             self._growth.close()
         self._descriptor, self._growth, self._rest = None, None, b""
 

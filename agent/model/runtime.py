@@ -24,7 +24,9 @@ class Runtime:
 
     @property
     def nvidia_is_default(self) -> bool | None:
-        # Judged by the program: a handler may have any name.
-        if self.default_handler is None:
-            return None
-        return "nvidia" in self.default_handler.rpartition("/")[2]
+        return None if self.default_handler is None else is_nvidia(self.default_handler)
+
+
+def is_nvidia(program: str) -> bool:
+    """A handler is judged by its program, since it may have any name."""
+    return "nvidia" in program.rpartition("/")[2]

@@ -12,6 +12,7 @@ from agent.sim import daemon, devnodes, elf, kernel, mps, topology, userspace, v
 from agent.sim import live as lab
 from agent.sim.choices import gpu_name, member, one_of
 from agent.sim.controls.health import HealthControls
+from agent.sim.controls.host import HostControls
 from agent.sim.controls.mig import MigControls
 from agent.sim.controls.telemetry import TelemetryControls
 from agent.sim.controls.units import UnitControls
@@ -30,7 +31,7 @@ from agent.sim.tree import Tree
 _KERNEL = "6.8.0-45-generic"
 
 
-class SimNode(HealthControls, MigControls, TelemetryControls, UnitControls, WorkloadControls):
+class SimNode(HealthControls, HostControls, MigControls, TelemetryControls, UnitControls, WorkloadControls):
     """A view of a node's directory. Any number of them, in any processes, may change one node."""
 
     @classmethod

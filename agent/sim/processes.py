@@ -68,10 +68,18 @@ def start_time(pid: int) -> int | None:
 def show(tree: Tree, state: State) -> None:
     """Give each made-up process its directory in /proc."""
     files: dict[str, str | bytes] = {}
-    for process in (process for gpu in state.gpus for process in gpu.processes if not state.live):
+    opened: dict[str, str] = {}
+    for gpu, process in ((card, each) for card in state.gpus for each in card.processes if not state.live):
+        opened[f"/proc/{process.pid}/fd/3"] = "/dev/nvidiactl"
+        opened[f"/proc/{process.pid}/fd/{4 + gpu.index}"] = f"/dev/nvidia{gpu.minor}"
         files[f"/proc/{process.pid}/comm"] = process.name.encode(errors="replace")[:_COMM_BYTES] + b"\n"
         files[f"/proc/{process.pid}/cgroup"] = _cgroup(process)
-    tree.owned_by("processes").mirror(files)
+    owner = tree.owned_by("processes")
+    for path, content in files.items():
+        owner.write(path, content)
+    for path, device in opened.items():
+        owner.link(path, device)
+    owner.remove(keep={*files, *opened})
 
 
 def _cgroup(process: GpuProcess) -> str:

@@ -103,6 +103,7 @@ def module_files(state: State) -> dict[str, str]:
         files[f"/sys/module/{name}/version"] = f"{state.module.version}\n"
         files[f"/sys/module/{name}/initstate"] = "live\n"
         files[f"/sys/module/{name}/refcnt"] = f"{len(loaded) - 1 if name == 'nvidia' else 0}\n"
+    files |= {f"/sys/module/nvidia/holders/{name}": "" for name in loaded[1:]}
     if PLATFORMS[state.platform].containerised:
         files["/sys/module/firmware_class/parameters/path"] = f"{DRIVER_CONTAINER}/lib/firmware\n"
     for gpu in state.gpus:

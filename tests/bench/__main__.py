@@ -26,6 +26,7 @@ MEASURES = (
     "health",
     "mig_plan",
     "mig_change",
+    "doctor",
 )
 ROW = "{:<52} {:>10} {:>10} {:>10}  {}"
 

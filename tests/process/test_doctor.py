@@ -118,7 +118,7 @@ def test_a_gpu_that_may_not_be_opened_is_not_taken_for_broken(node, doctor):
 def test_a_lost_gpu_is_a_fault_and_the_others_are_listed(node, doctor):
     node.lose_gpu(0)
     report = doctor(node)
-    assert severities(report) == {"gpu-unidentified": "error"}
+    assert severities(report) == {"gpu-off-the-bus": "error"}
     assert [gpu["uuid"] for gpu in report["gpus"]] == [gpu.uuid for gpu in node.gpus[1:]]
 
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.cli.sim import faults, mig, show, telemetry, workloads
+from agent.cli.sim import faults, host, mig, show, telemetry, workloads
 from agent.cli.sim.options import words
 from agent.errors import AgentError
 from agent.model.text import printable
@@ -42,6 +42,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     telemetry.configure_telemetry(command("telemetry", telemetry.telemetry, "Show or set a GPU's readings"))
     telemetry.configure_name(command("name", telemetry.name, "Rename a GPU"))
     faults.configure_fault(command("fault", faults.fault, "Inject a fault, or clear them all"))
+    host.configure_runtime(command("runtime", host.runtime, "Write a container runtime's config files"))
+    host.configure_break(command("break", host.break_node, "Break the node as real ones break, for doctor"))
     faults.configure_reset(command("reset", faults.reset, "Reset a GPU"))
     command("reboot", faults.reboot, "Give the node a new boot id, and end what a reboot would")
     command("destroy", _destroy, "Stop a node's daemon and delete its directory")

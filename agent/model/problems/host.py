@@ -1,11 +1,165 @@
-"""What `doctor` and the validator find on the host, beyond what the agent's core reports."""
+"""What `doctor` and the validator find on the host, beyond what the agent's core reports.
 
-from agent.model.findings import Problem
-from agent.model.problems import WARNING
+Where the severity is a warning, it rises to an error if the fault touches how the agent is configured.
+"""
 
+from agent.model.findings import Problem, Severity
+
+ERROR, WARNING, INFO = Severity.ERROR, Severity.WARNING, Severity.INFO
+
+# Why there is no working driver
+
+MODULE_NOT_BUILT = Problem(
+    "module-not-built",
+    ERROR,
+    "The nvidia module exists for another kernel, but not for the running one.",
+    "Install the running kernel's headers, then run `dkms autoinstall` and `modprobe nvidia`.",
+)
+MODULE_BLACKLISTED = Problem(
+    "module-blacklisted",
+    ERROR,
+    "A blacklist keeps the nvidia module from loading.",
+    "Remove that entry, and run `modprobe nvidia`.",
+)
+SECURE_BOOT = Problem(
+    "secure-boot",
+    ERROR,
+    "The nvidia module is not loaded, likely because the kernel takes only signed modules.",
+    "Install your distribution's signed module, or enrol your own key with `mokutil --import` and reboot.",
+)
+FIRMWARE_MISSING = Problem(
+    "firmware-missing",
+    WARNING,
+    "The open kernel module needs GSP firmware, and none of its version is on the firmware path.",
+    "Install the driver's firmware package in the module's version, and reload the module.",
+)
+GPU_OFF_THE_BUS = Problem(
+    "gpu-off-the-bus",
+    ERROR,
+    "A GPU has fallen off the PCI bus.",
+    "Drain the node and power-cycle it. If it happens again, check the card's power, seating and cooling.",
+)
+DEVICE_ACCESS_DENIED = Problem(
+    "device-access-denied",
+    ERROR,
+    "This process may not open the driver's device nodes.",
+    "Run it as root, in a privileged pod. For `kubectl debug`, that is --profile=sysadmin.",
+)
+HOST_MOUNT_PRIVATE = Problem(
+    "host-mount-private",
+    WARNING,
+    "The host's mounts do not reach this pod, so it misses a driver container that starts later.",
+    "Mount the host's / with `mountPropagation: HostToContainer`.",
+)
+
+# A driver that works, with a flaw
+
+DRIVER_IN_USE = Problem(
+    "driver-in-use",
+    ERROR,
+    "The driver is to be unloaded, but processes or other modules hold it.",
+    "Delete those pods, stop those services and unload those modules.",
+)
+REBOOT_PENDING = Problem(
+    "reboot-pending",
+    WARNING,
+    "The host's library links lead to another driver version than the loaded one.",
+    "Drain the node and reboot it, to finish the driver upgrade.",
+)
+TWO_DRIVERS = Problem(
+    "two-drivers",
+    WARNING,
+    "Both the host and a driver container have a driver, and they compete at each boot.",
+    "Uninstall the host's driver, or set driver.enabled=false in the GPU Operator.",
+)
+DEVICE_NODE_MODE = Problem(
+    "device-node-mode",
+    WARNING,
+    "A device node is not open to all users, so NVML fails in pods that do not run as root.",
+    "Run `chmod 666` on it, and remove any NVreg_DeviceFileMode from /etc/modprobe.d.",
+)
+CHAR_LINKS_MISSING = Problem(
+    "char-links-missing",
+    WARNING,
+    "/dev/char lacks links to the GPUs, so a reload of systemd takes them from running containers.",
+    "The agent makes them, unless driver.prepareNode is off. "
+    "Without it, run `nvidia-ctk system create-dev-char-symlinks --create-all` at each boot.",
+)
+FABRIC_MANAGER_MISSING = Problem(
+    "fabric-manager-missing",
+    ERROR,
+    "The node has NVSwitches, but no Fabric Manager runs, so CUDA fails with error 802.",
+    "Install Fabric Manager in the driver's version, and run `systemctl enable --now nvidia-fabricmanager`.",
+)
+
+# The container runtime, and NVIDIA's stack
+
+HOST_FILE_UNREADABLE = Problem(
+    "host-file-unreadable",
+    WARNING,
+    "A config file or a CDI spec on the host is malformed, or cannot be read.",
+    "Correct the file. The program that it belongs to may fail on it too.",
+)
+RUNTIME_CONFIG_IGNORED = Problem(
+    "runtime-config-ignored",
+    WARNING,
+    "A runtime setting has no effect: no import names its file, an import erases it, or its table is wrong.",
+    "Put it where the runtime reads it, and restart the runtime.",
+)
+RUNTIME_NOT_RESTARTED = Problem(
+    "runtime-not-restarted",
+    WARNING,
+    "The container runtime has not read its config since that changed.",
+    "Restart the runtime.",
+)
+RUNTIME_BINARY_MISSING = Problem(
+    "runtime-binary-missing",
+    WARNING,
+    "A handler names an NVIDIA runtime that does not exist, so each of its pods fails.",
+    "Remove the handler, or install NVIDIA's container toolkit again.",
+)
+TOOLKIT_ROOT_WRONG = Problem(
+    "toolkit-root-wrong",
+    WARNING,
+    "NVIDIA's container toolkit looks for the driver where it is not.",
+    "Set `root` under [nvidia-container-cli] to the driver's root.",
+)
+CDI_SPEC_CONFLICT = Problem(
+    "cdi-spec-conflict",
+    WARNING,
+    "Two CDI specs in one directory define the same device, so the runtime resolves neither.",
+    "Delete one of them.",
+)
+CDI_SPEC_STALE = Problem(
+    "cdi-spec-stale",
+    WARNING,
+    "A CDI spec of NVIDIA's names files that are gone, or another driver version.",
+    "Delete it, or write it anew with `nvidia-ctk cdi generate`.",
+)
+NVIDIA_PLUGIN_NOT_HONOURED = Problem(
+    "nvidia-plugin-not-honoured",
+    WARNING,
+    "The runtime ignores the device list strategy of NVIDIA's device plugin, whose pods then get no GPU.",
+    "Change that strategy or the runtime. This agent needs neither.",
+)
 GPUS_LEAK = Problem(
     "gpus-leak",
     WARNING,
-    "Pods that ask for no GPU get all of them if their image sets NVIDIA_VISIBLE_DEVICES=all.",
+    "Pods that ask for no GPU get all of them if they set NVIDIA_VISIBLE_DEVICES=all, as CUDA images do.",
     "Make runc or crun the default runtime. The agent needs no NVIDIA runtime.",
+)
+SECOND_DEVICE_PLUGIN = Problem(
+    "second-device-plugin",
+    WARNING,
+    "Another device plugin serves NVIDIA GPUs on this node.",
+    "Take it off this node when the agent is to serve the GPUs. Its pods keep running.",
+)
+
+# The cluster
+
+DEVICE_CLASS_MISSING = Problem(
+    "device-class-missing",
+    WARNING,
+    "The cluster lacks a DeviceClass, so claims that name it wait for ever.",
+    "Install or upgrade the chart with DRA on, which creates it.",
 )

@@ -1,19 +1,15 @@
 """Which allocation a process runs under. Its cgroup names its container, and often its pod."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 from agent.kubelet.cri import Container, list_containers
 from agent.kubelet.sockets import CallError
+from agent.model.cgroups import container_ids, pod_uid
 from agent.model.holders import Hold, Holders
 from agent.model.paths import HostPath
 from agent.plugin import Context
 from agent.plugins.metrics.sample import Owner, Sample, Unowned
 from agent.plugins.metrics.settings import MetricsSettings
-
-# systemd writes a UID's dashes as underscores, and a static pod's UID has none.
-_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
-_CONTAINER = re.compile(r"[0-9a-f]{64}")
 
 
 class Owners:
@@ -30,11 +26,11 @@ class Owners:
         holds = [hold for hold in self._context.state.holders.current.holds if device in hold.devices]
         if not holds:
             return Unowned.STRAY
-        ids, pod = _CONTAINER.findall(cgroup), _POD.search(cgroup)
+        ids = container_ids(cgroup)
         if ids and self._answered is None and not self._containers.keys() & ids:
             self._answered = await self._ask_runtime()
         container = next((self._containers[id_] for id_ in ids if id_ in self._containers), None)
-        uid = container.pod_uid if container else pod and pod[1].replace("_", "-")
+        uid = container.pod_uid if container else pod_uid(cgroup)
         if not uid:
             return Unowned.STRAY if cgroup and (self._answered or not ids) else Unowned.UNKNOWN
         for hold in holds:

@@ -17,6 +17,7 @@ from agent.model.paths import HostPath, under
 from agent.model.runtime import DEFAULT_CDI_DIRS, Runtime
 from agent.services.injection import cdi, links
 from agent.services.injection.plan import EMPTY_DIRECTORY, GDS_FILES, make_plan
+from agent.services.injection.remedy import with_remedy
 from agent.services.injection.strategy import cdi_directory, choose_strategies
 from agent.settings.core import InjectionSettings, Settings
 from agent.state.shared import State
@@ -63,7 +64,7 @@ def decide(
     gds_files = {path: resolved for path in GDS_FILES if (resolved := host.resolve(path))}
     plan, findings = make_plan(snapshot, driver, settings, gds_files)
     strategies, objections = choose_strategies(settings, runtime)
-    findings += objections
+    findings += (with_remedy(finding, host, runtime, settings) for finding in objections)
     if settings.hook and strategies & CDI_STRATEGIES and not host.resolve(settings.hook):
         findings.append(problems.HOOK_MISSING.found(f"The hook {settings.hook} does not exist on the host."))
     return plan, strategies, findings

@@ -1,5 +1,8 @@
 """Choosing how the plan reaches the runtime. A runtime that ignores it would start pods with no GPU."""
 
+from enum import Enum, auto
+from typing import NamedTuple
+
 from agent.model import problems
 from agent.model.findings import Finding
 from agent.model.injection import CDI_STRATEGIES, Strategy
@@ -7,9 +10,24 @@ from agent.model.paths import HostPath
 from agent.model.runtime import Runtime
 from agent.services.injection.cdi import ANNOTATION_PREFIX
 from agent.services.runtime.releases import drops_cri_field
+from agent.services.runtime.toolkit import ENVVAR_KEY, VOLUME_MOUNTS_KEY
 from agent.settings.core import InjectionSettings
 
 _USUAL_CDI_DIR = HostPath("/var/run/cdi")
+
+
+class Obstacle(Enum):
+    CDI_OFF = auto()
+    CDI_DIRECTORY = auto()
+    NOT_THE_DEFAULT = auto()
+    VOLUME_MOUNTS_REFUSED = auto()
+    ENVVAR_REFUSED = auto()
+    OTHER = auto()
+
+
+class Objection(NamedTuple):
+    reason: str
+    obstacle: Obstacle = Obstacle.OTHER
 
 
 def choose_strategies(
@@ -22,20 +40,25 @@ def choose_strategies(
         strategies = CDI_STRATEGIES if works else frozenset({Strategy.PLAIN})
 
     findings = []
-    objections = {
-        strategy: _objection(strategy, strategies, settings, runtime) for strategy in sorted(strategies)
-    }
-    if settings.check_runtime and all(objections.values()):
-        evidence = [f"{strategy}: {objection}" for strategy, objection in objections.items()]
+    if settings.check_runtime and (objections := refusals(strategies, settings, runtime)):
+        evidence = [f"{strategy}: {objection.reason}" for strategy, objection in objections.items()]
         findings.append(
             problems.STRATEGY_NOT_HONOURED.found(
-                f"Pods would start without their GPUs, because {next(iter(objections.values()))}.",
+                f"Pods would start without their GPUs, because {next(iter(objections.values())).reason}.",
                 evidence=[*evidence, f"according to {runtime.source}"],
             )
         )
     if settings.hook and not strategies & CDI_STRATEGIES:
         findings.append(problems.OPTION_UNAVAILABLE.found("A hook is set, but only CDI can run hooks."))
     return strategies, findings
+
+
+def refusals(
+    strategies: frozenset[Strategy], settings: InjectionSettings, runtime: Runtime
+) -> dict[Strategy, Objection]:
+    """Empty if even one of them may work."""
+    found = {each: _objection(each, strategies, settings, runtime) for each in sorted(strategies)}
+    return {each: objection for each, objection in found.items() if objection and all(found.values())}
 
 
 def cdi_directory(settings: InjectionSettings, runtime: Runtime) -> HostPath:
@@ -58,7 +81,7 @@ def _runtime_reads(directory: HostPath, runtime: Runtime) -> bool:
 
 def _objection(
     strategy: Strategy, chosen: frozenset[Strategy], settings: InjectionSettings, runtime: Runtime
-) -> str | None:
+) -> Objection | None:
     """Why `strategy` is known not to work here."""
     if strategy is Strategy.PLAIN:
         return None
@@ -66,24 +89,27 @@ def _objection(
         if strategy is Strategy.CDI_ANNOTATIONS and runtime.nvidia_is_default:
             return None  # NVIDIA's runtime can act on them by itself
         if runtime.accepts_cdi is False:
-            return f"{runtime.name} has CDI off, or is too old for it"
+            return Objection(f"{runtime.name} has CDI off, or is too old for it", Obstacle.CDI_OFF)
         if strategy is Strategy.CDI_CRI and drops_cri_field(runtime):
-            return f"{runtime.name} {runtime.version} is too old for `cdi-cri`"
+            return Objection(f"{runtime.name} {runtime.version} is too old for `cdi-cri`")
         foreign = strategy is Strategy.CDI_ANNOTATIONS and annotation_prefix(settings) != ANNOTATION_PREFIX
         if foreign and runtime.nvidia_is_default is False:
-            return f"{runtime.name} reads only annotations that start with {ANNOTATION_PREFIX}"
+            return Objection(f"{runtime.name} reads only annotations that start with {ANNOTATION_PREFIX}")
         directory = cdi_directory(settings, runtime)
         if runtime.source and not _runtime_reads(directory, runtime):
-            return f"{runtime.name} does not read CDI specs from {directory}"
+            return Objection(
+                f"{runtime.name} does not read CDI specs from {directory}", Obstacle.CDI_DIRECTORY
+            )
         return None
     if runtime.nvidia_is_default is False:
-        return (
-            f"`{strategy}` needs NVIDIA's runtime, and {runtime.name}'s default is {runtime.default_handler}"
+        return Objection(
+            f"`{strategy}` needs NVIDIA's runtime, and {runtime.name}'s default is {runtime.default_handler}",
+            Obstacle.NOT_THE_DEFAULT,
         )
     if strategy is Strategy.VOLUME_MOUNTS and runtime.toolkit_accepts_volume_mounts is False:
-        return "the toolkit does not have accept-nvidia-visible-devices-as-volume-mounts on"
+        return Objection(f"the toolkit does not have {VOLUME_MOUNTS_KEY} on", Obstacle.VOLUME_MOUNTS_REFUSED)
     if strategy is Strategy.ENVVAR and Strategy.VOLUME_MOUNTS in chosen:
-        return "`volume-mounts` overrides the variable that `envvar` sets"
+        return Objection("`volume-mounts` overrides the variable that `envvar` sets")
     if strategy is Strategy.ENVVAR and runtime.toolkit_accepts_envvar is False:
-        return "the toolkit has accept-nvidia-visible-devices-envvar-when-unprivileged off"
+        return Objection(f"the toolkit has {ENVVAR_KEY} off", Obstacle.ENVVAR_REFUSED)
     return None

@@ -1,123 +1,123 @@
-"""The config files of containerd, CRI-O and NVIDIA's toolkit. One that cannot be read says nothing."""
+"""Finding the runtime's config files, and what may be concluded from them."""
 
-import posixpath
-import tomllib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from agent.host.tree import Host
-from agent.model.paths import HostPath, under
-from agent.model.runtime import DEFAULT_CDI_DIRS, Runtime
+from agent.model.runtime import Runtime
+from agent.services.runtime.containerd import read_containerd
+from agent.services.runtime.distributions import DISTRIBUTIONS, Distribution
+from agent.services.runtime.files import Layers, Reader, Setting, cdi_dirs, dig
+from agent.services.runtime.releases import release
+from agent.services.runtime.setup import Setup
 
-# A distribution's own containerd comes first: the system's is then often Docker's.
-CONTAINERD_FILES = (
-    "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
-    "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
-    "/var/snap/microk8s/current/args/containerd.toml",
-    "/etc/k0s/containerd.toml",
-    "/etc/containerd/config.toml",
+_HOOK_DIRS = (
+    "/usr/share/containers/oci/hooks.d",
+    "/etc/containers/oci/hooks.d",
+    "/run/containers/oci/hooks.d",
 )
-_CRI_TABLES = ("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri", "cri")
-_CRIO_FILE = "/etc/crio/crio.conf"
-_CRIO_HOOKS = "/usr/share/containers/oci/hooks.d"
-_TOOLKIT_FILE = "nvidia-container-runtime/config.toml"
-
-Table = dict[str, Any]
 
 
-def dig(table: Any, *keys: Any) -> Any:
-    for key in keys:
-        table = table.get(key) if isinstance(table, dict) and isinstance(key, str) else None
-    return table
-
-
-def cdi_dirs(value: Any) -> tuple[HostPath, ...]:
-    paths = [path for path in value if str(path).startswith("/")] if isinstance(value, list) else []
-    return tuple(HostPath(posixpath.normpath(path)) for path in paths) or DEFAULT_CDI_DIRS
-
-
-def containerd_from_files(host: Host) -> Runtime | None:
-    """Files can rule CDI out, but not in: the binary may be too old, or not restarted since."""
-    for path in CONTAINERD_FILES:
-        documents = list(_with_imports(host, path, set()))
-        if documents and not any(map(_disables_cri, documents)):
-            cri: Table = {}
-            for document in documents:
-                for name in _CRI_TABLES:
-                    cri = _merged(cri, dig(document, "plugins", name))
-            name = dig(cri, "containerd", "default_runtime_name") or "runc"
-            return Runtime(
-                "containerd",
-                source=path,
-                accepts_cdi=False if cri.get("enable_cdi") is False else None,
-                cdi_dirs=cdi_dirs(cri.get("cdi_spec_dirs")),
-                default_handler=str(
-                    dig(cri, "containerd", "runtimes", name, "options", "BinaryName") or "runc"
-                ),
-            )
+def read_setup(reader: Reader, runtime: Runtime) -> Setup | None:
+    """The files of the runtime that answered, or else of the likeliest one. None if they are of no use."""
+    for distribution in _candidates(reader.host, runtime):
+        before = len(reader.unreadable)
+        if distribution.engine == "containerd":
+            moved = _in_its_data_dir(reader, distribution)
+            setup = read_containerd(reader, moved, release(runtime.version or ""))
+        else:
+            setup = (_read_crio if distribution.engine == "cri-o" else _read_docker)(reader, distribution)
+        # Where a file is there but unreadable, those of another runtime are no substitute.
+        if setup or len(reader.unreadable) > before:
+            return setup
     return None
 
 
-def with_crio_files(host: Host, runtime: Runtime) -> Runtime:
-    table: Table = {}
-    for path in (_CRIO_FILE, *host.glob(f"{_CRIO_FILE}.d/*")):
-        table = _merged(table, dig(_toml(host, path), "crio", "runtime"))
-    name = table.get("default_runtime", "crun")
-    handler = str(dig(table, "runtimes", name, "runtime_path") or name)
-    # NVIDIA's old OCI hook acts for every handler.
-    hooked = any("nvidia" in hook for hook in host.names(_CRIO_HOOKS))
-    return replace(
-        runtime, cdi_dirs=cdi_dirs(table.get("cdi_spec_dirs")), default_handler=None if hooked else handler
-    )
-
-
-def with_toolkit(host: Host, runtime: Runtime) -> Runtime:
-    """Add what the toolkit accepts, from the file that belongs to the default handler's binary."""
-    if not (runtime.nvidia_is_default and runtime.default_handler):
+def with_files(host: Host, runtime: Runtime) -> Runtime:
+    """Files can rule CDI out, but not in: the binary may be too old, or not restarted since."""
+    reader = Reader(host)
+    setup = read_setup(reader, runtime)
+    if setup is None:
         return runtime
-    beside = under(posixpath.dirname(runtime.default_handler) or "/", ".config", _TOOLKIT_FILE)
-    table = _toml(host, beside) or _toml(host, f"/etc/{_TOOLKIT_FILE}")
-    if table is None:
-        return runtime
-    accept = "accept-nvidia-visible-devices"
+    certain = not (setup.hook or any(each.file not in setup.files for each in reader.unreadable))
     return replace(
         runtime,
-        toolkit_accepts_envvar=table.get(f"{accept}-envvar-when-unprivileged") is not False,
-        toolkit_accepts_volume_mounts=table.get(f"{accept}-as-volume-mounts") is True,
+        name=runtime.name or setup.distribution.engine,
+        source=runtime.source or setup.files[0],
+        accepts_cdi=False if setup.cdi and setup.cdi.value is False else runtime.accepts_cdi,
+        cdi_dirs=cdi_dirs(setup.cdi_dirs and setup.cdi_dirs.value),
+        default_handler=setup.default_program if certain else None,
     )
 
 
-def _disables_cri(document: Table) -> bool:
-    """As Docker's packages do. Such a containerd runs no pods."""
-    disabled = document.get("disabled_plugins")
-    return isinstance(disabled, list) and any(name in disabled for name in _CRI_TABLES)
+def _candidates(host: Host, runtime: Runtime) -> list[Distribution]:
+    def sockets(distribution: Distribution) -> set[str]:
+        return set(filter(None, map(host.resolve, distribution.sockets)))
+
+    if runtime.version:
+        return [d for d in DISTRIBUTIONS if d.engine == runtime.name and runtime.source in sockets(d)]
+    return list(DISTRIBUTIONS)
 
 
-def _with_imports(host: Host, path: str, seen: set[str]) -> Iterator[Table]:
-    document = _toml(host, path)
-    resolved = host.resolve(path)
-    if document is None or resolved is None or resolved in seen:
-        return
-    seen.add(resolved)
-    yield document
-    imports = document.get("imports")
-    for pattern in imports if isinstance(imports, list) else ():
-        for imported in host.glob(posixpath.join(posixpath.dirname(path), str(pattern))):
-            yield from _with_imports(host, imported, seen)
+def _in_its_data_dir(reader: Reader, distribution: Distribution) -> Distribution:
+    # That file has the cluster's token too, so only this line is taken from it.
+    text = reader.host.text(distribution.own_settings) if distribution.own_settings else ""
+    found = re.search(r"""(?m)^["']?data-dir["']?:\s*["']?(/[^"'\s]*)""", text)
+    if found is None:
+        return distribution
+    config = f"{found[1].rstrip('/')}/agent/etc/containerd/config.toml"
+    return replace(distribution, config=config, template=f"{config}.tmpl")
 
 
-def _toml(host: Host, path: str) -> Table | None:
-    content = host.read(path)
-    try:
-        return None if content is None else tomllib.loads(content.decode("utf-8-sig", errors="replace"))
-    except (ValueError, RecursionError):
+def _read_crio(reader: Reader, distribution: Distribution) -> Setup | None:
+    table, files = Layers(reader), []
+    for path in (distribution.config, *_every_file(reader, distribution.drop_ins or "")):
+        if (document := reader.toml(path)) is not None:
+            files.append(path)
+            table.add(path, dig(document, "crio", "runtime"))
+    if not (files or any(map(reader.host.resolve, distribution.sockets))):  # it needs no file
         return None
+    manager = table.get(str, "cgroup_manager")
+    systemd = str(manager or "CRI-O's cgroup_manager is not set, which means systemd")
+    hooks = (hook for directory in _HOOK_DIRS for hook in reader.glob(f"{directory}/*nvidia*.json"))
+    return Setup(
+        distribution,
+        tuple(files or [distribution.config]),
+        table="crio.runtime",
+        default=table.get(str, "default_runtime"),
+        handlers=_handlers(table, "runtime_path"),
+        cdi_dirs=table.get(list, "cdi_spec_dirs"),
+        systemd_cgroups=systemd if manager is None or manager.value == "systemd" else None,
+        hook=next(hooks, None),
+    )
 
 
-def _merged(table: Table, later: Any) -> Table:
-    merged = dict(table)
-    for key, value in later.items() if isinstance(later, dict) else ():
-        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if both else value
-    return merged
+def _every_file(reader: Reader, directory: str, depth: int = 4) -> Iterator[str]:
+    """CRI-O reads them whatever their names end in, backups too."""
+    for path in reader.glob(f"{directory}/*") if depth else ():
+        entry = reader.host.entry(path)
+        yield from _every_file(reader, path, depth - 1) if entry and entry.is_directory else (path,)
+
+
+def _read_docker(reader: Reader, distribution: Distribution) -> Setup | None:
+    document = reader.json(distribution.config)
+    if document is None:
+        return None
+    table = Layers(reader)
+    table.add(distribution.config, document)
+    options, systemd = table.get(list, "exec-opts"), "native.cgroupdriver=systemd"
+    return Setup(
+        distribution,
+        (distribution.config,),
+        default=table.get(str, "default-runtime"),
+        handlers=_handlers(table, "path"),
+        cdi=table.get(bool, "features", "cdi"),
+        cdi_dirs=table.get(list, "cdi-spec-dirs"),
+        systemd_cgroups=f"{options.file}: {systemd}" if options and systemd in options.value else None,
+    )
+
+
+def _handlers(table: Layers, key: str) -> dict[str, Setting]:
+    programs = {name: table.get(str, "runtimes", name, key) for name in table.names("runtimes")}
+    return {name: program for name, program in programs.items() if program and program.value}

@@ -12,20 +12,14 @@ from agent.kubelet.sockets import CallError
 from agent.model.backoff import Backoff
 from agent.model.paths import HostPath
 from agent.model.runtime import Runtime
-from agent.services.runtime import config
-from agent.services.runtime.config import dig
+from agent.services.runtime.config import with_files
+from agent.services.runtime.distributions import DISTRIBUTIONS
+from agent.services.runtime.files import cdi_dirs, dig
 from agent.services.runtime.releases import SPECS_SINCE, release
+from agent.services.runtime.toolkit import with_toolkit
 from agent.state.shared import State
 
-SOCKETS = (
-    "/run/k3s/containerd/containerd.sock",
-    "/run/k0s/containerd.sock",
-    "/var/snap/microk8s/common/run/containerd.sock",
-    "/run/containerd/containerd.sock",
-    "/run/crio/crio.sock",
-    "/run/cri-dockerd.sock",
-    "/run/k3s/cri-dockerd/cri-dockerd.sock",
-)
+SOCKETS = tuple(dict.fromkeys(socket for each in DISTRIBUTIONS for socket in each.sockets))
 _POLL_SECONDS = 1
 
 
@@ -53,9 +47,9 @@ async def identify_runtime(host: Host) -> Runtime:
         with suppress(CallError):  # Docker's containerd, for one, does not speak CRI
             found.append(_from_answer(host, socket, await describe_runtime(host.local(socket))))
     if not found:
-        return config.with_toolkit(host, config.containerd_from_files(host) or Runtime())
+        return with_toolkit(host, with_files(host, Runtime()))
     # With several, which one the kubelet uses is unknown, so only what they agree on counts.
-    first = config.with_toolkit(host, found[0])
+    first = with_toolkit(host, found[0])
     if any((other.accepts_cdi, other.cdi_dirs) != (first.accepts_cdi, first.cdi_dirs) for other in found):
         first = replace(first, accepts_cdi=None)
     if any(other.nvidia_is_default != first.nvidia_is_default for other in found):
@@ -66,11 +60,13 @@ async def identify_runtime(host: Host) -> Runtime:
 def _from_answer(host: Host, socket: HostPath, answer: Answer) -> Runtime:
     runtime = Runtime(answer.name, answer.version or "unknown", socket)
     numbers = release(answer.version)
+    if answer.name == "docker":
+        return with_files(host, runtime)
     if answer.name not in SPECS_SINCE or numbers is None:
         return runtime
     new_enough = numbers >= SPECS_SINCE[answer.name]
     if answer.name == "cri-o":  # it has no switch
-        return config.with_crio_files(host, replace(runtime, accepts_cdi=new_enough))
+        return with_files(host, replace(runtime, accepts_cdi=new_enough))
     if not answer.config:
         return runtime if new_enough else replace(runtime, accepts_cdi=False)
 
@@ -81,6 +77,6 @@ def _from_answer(host: Host, socket: HostPath, answer: Answer) -> Runtime:
     return replace(
         runtime,
         accepts_cdi=new_enough and (numbers >= (2, 0) if enabled is None else enabled is True),
-        cdi_dirs=config.cdi_dirs(answer.config.get("cdiSpecDirs")),
+        cdi_dirs=cdi_dirs(answer.config.get("cdiSpecDirs")),
         default_handler=str(dig(handler, "options", "BinaryName") or "runc") if handler else None,
     )

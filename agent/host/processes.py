@@ -1,0 +1,63 @@
+"""The host's processes, as its /proc shows them. One that has just ended reads as empty."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from agent.host.tree import Host
+from agent.model.paths import HostPath
+
+_NAME_BYTES = 15
+
+
+class Processes:
+    def __init__(self, host: Host) -> None:
+        self._host = host.untraced()
+        self._is_live = host.is_live
+        self.pids = sorted(
+            int(name) for name in self._host.names("/proc") if re.fullmatch("[0-9]{1,9}", name)
+        )
+        self._names: dict[int, str] = {}
+
+    def named(self, *programs: str) -> list[int]:
+        wanted = {program[:_NAME_BYTES] for program in programs}
+        return [pid for pid in self.pids if self.name(pid) in wanted]
+
+    def name(self, pid: int) -> str:
+        if pid not in self._names:
+            self._names[pid] = self.text(pid, "comm").strip()
+        return self._names[pid]
+
+    def text(self, pid: int, file: str) -> str:
+        if not self._is_live:
+            return self._host.text(f"/proc/{pid}/{file}")
+        # A server has thousands, and a real /proc has no link on the way to check.
+        with suppress(OSError), open(f"{self._host.root}/proc/{pid}/{file}", "rb") as opened:
+            return opened.read().decode(errors="replace")
+        return ""
+
+    def words(self, pid: int, file: str) -> list[str]:
+        """Of `cmdline` or `environ`."""
+        return list(filter(None, self.text(pid, file).split("\0")))
+
+    def open_files(self, pid: int) -> Iterator[str]:
+        directory = self._host.resolve(f"/proc/{pid}/fd")
+        with suppress(OSError):
+            for entry in list(os.scandir(self._host.local(directory))) if directory else ():
+                with suppress(OSError):
+                    yield os.readlink(entry.path)
+
+    def started(self, pid: int) -> float | None:
+        """In seconds since 1970, and up to one too early."""
+        boot = re.search(r"(?m)^btime ([0-9]{1,12})$", self._host.text("/proc/stat"))
+        fields = self.text(pid, "stat").rpartition(")")[2].split()
+        if boot and len(fields) > 19 and re.fullmatch("[0-9]{1,20}", fields[19]):
+            return int(boot[1]) + int(fields[19]) / os.sysconf("SC_CLK_TCK")
+        return None
+
+    def files_of(self, pid: int) -> Host | None:
+        """The file system that it sees. Only the kernel can follow that link."""
+        root = HostPath(f"/proc/{pid}/root")
+        place = root if self._is_live else self._host.resolve(root)
+        return Host(self._host.local(place)) if place else None

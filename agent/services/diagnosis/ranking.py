@@ -1,0 +1,52 @@
+"""Root causes first, and their consequences left out. No I/O."""
+
+from collections.abc import Iterable
+
+from agent.model import problems
+from agent.model.findings import Finding, Problem, Severity
+from agent.model.problems import dra
+from agent.model.problems import host as faults
+
+_NOT_HONOURED = (problems.STRATEGY_NOT_HONOURED, dra.DRA_NEEDS_CDI, faults.NVIDIA_PLUGIN_NOT_HONOURED)
+_UNSERVED = (problems.NVML_FAILED, problems.GPU_NOT_TAKEN, problems.GPU_UNIDENTIFIED)
+
+# A cause hides only what is no more severe than itself.
+_CONSEQUENCES: dict[Problem, tuple[Problem, ...]] = {
+    faults.MODULE_NOT_BUILT: (problems.MODULE_NOT_LOADED,),
+    faults.MODULE_BLACKLISTED: (problems.MODULE_NOT_LOADED,),
+    faults.SECURE_BOOT: (problems.MODULE_NOT_LOADED,),
+    faults.DEVICE_ACCESS_DENIED: (problems.NVML_FAILED,),
+    faults.HOST_MOUNT_PRIVATE: (
+        problems.DRIVER_MISSING,
+        problems.DRIVER_INSTALLING,
+        problems.VERSION_MISMATCH,
+    ),
+    faults.DRIVER_IN_USE: (problems.DRIVER_INSTALLING, problems.DRIVER_MISSING),
+    faults.RUNTIME_BINARY_MISSING: (faults.TOOLKIT_ROOT_WRONG, faults.GPUS_LEAK),
+    faults.TOOLKIT_ROOT_WRONG: (faults.GPUS_LEAK,),
+}
+# A mere warning of these explains nothing: the lost setting, or the firmware, is then not what is lacking.
+_CONSEQUENCES_OF_ERRORS: dict[Problem, tuple[Problem, ...]] = {
+    faults.FIRMWARE_MISSING: _UNSERVED,
+    faults.RUNTIME_CONFIG_IGNORED: _NOT_HONOURED,
+    faults.RUNTIME_NOT_RESTARTED: _NOT_HONOURED,
+}
+
+
+def root_causes(findings: Iterable[Finding]) -> list[Finding]:
+    """The worst first. Among equals, the given order stands."""
+    rank, lost = list(Severity).index, faults.GPU_OFF_THE_BUS.code
+    ordered = sorted(dict.fromkeys(findings), key=lambda one: (rank(one.severity), one.code != lost))
+    hidden: set[Finding] = set()
+    for cause in ordered:
+        tables = _CONSEQUENCES | (_CONSEQUENCES_OF_ERRORS if cause.severity is Severity.ERROR else {})
+        codes = {
+            each.code for problem, effects in tables.items() if problem.code == cause.code for each in effects
+        }
+        hidden |= {one for one in ordered if one.code in codes and rank(one.severity) >= rank(cause.severity)}
+
+    # These do not say which card they mean, so they go only if the lost cards account for all of them.
+    unserved = [one for one in ordered if one.code in {problem.code for problem in _UNSERVED}]
+    if len(unserved) <= sum(one.code == lost for one in ordered):
+        hidden.update(unserved)
+    return [finding for finding in ordered if finding not in hidden]

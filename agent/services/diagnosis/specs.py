@@ -1,0 +1,114 @@
+"""CDI specs that would make a GPU container fail."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from agent.model.injection import CDI_STRATEGIES
+from agent.model.problems import host as faults
+from agent.services.diagnosis.facts import Facts, Results, graded
+from agent.services.runtime.files import Table, dig
+
+_OURS = "gpu-node-agent"
+_VERSIONED = re.compile(r"/lib(?:cuda|nvidia-ml)\.so\.(\d+(?:\.\d+)+)$")
+_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_MAX_NESTING = 1000
+
+
+def read_specs(facts: Facts) -> Iterator[tuple[str, Table]]:
+    """Those about GPUs, by the runtime's order of directories."""
+    reader = facts.reader
+    for directory in {facts.host.resolve(path) or path: path for path in facts.runtime.cdi_dirs}.values():
+        for path in reader.glob(f"{directory}/*"):
+            about_gpus = path.endswith((".json", ".yaml")) and re.search(
+                f"nvidia|{_OURS}", posixpath.basename(path) + facts.host.text(path)
+            )
+            if about_gpus and (
+                spec := reader.json(path)
+                if path.endswith(".json")
+                else reader.parsed(path, "YAML", parse_yaml)
+            ):
+                yield path, spec
+
+
+def parse_yaml(text: str) -> Any:
+    """Every scalar stays text. Raises ValueError, which quotes nothing from the text."""
+    try:
+        depth = 0
+        # The C loader recurses without a limit, and the parser alone does not.
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_NESTING:
+                raise ValueError("it is nested too deeply")
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(f"see line {mark.line + 1}" if mark else "it has a control character") from None
+
+
+def device_names(spec: Table) -> list[str]:
+    kind, names = spec.get("kind"), (dig(device, "name") for device in _items(spec, "devices"))
+    return [f"{kind}={name}" for name in names if isinstance(kind, str) and isinstance(name, str | int)]
+
+
+def host_paths(spec: Table) -> list[str]:
+    paths = []
+    for edits in (dig(owner, "containerEdits") for owner in (spec, *_items(spec, "devices"))):
+        paths += [dig(mount, "hostPath") for mount in _items(edits, "mounts")]
+        paths += [dig(node, "hostPath") or dig(node, "path") for node in _items(edits, "deviceNodes")]
+        paths += [dig(hook, "path") for hook in _items(edits, "hooks")]
+    return list(dict.fromkeys(path for path in paths if isinstance(path, str) and path.startswith("/")))
+
+
+def _items(table: Any, key: str) -> list[Any]:
+    found = dig(table, key)
+    return found if isinstance(found, list) else []
+
+
+def cdi_specs(facts: Facts) -> Results:
+    specs = dict(read_specs(facts))
+    yield from _conflicts(facts, specs)
+    for path, spec in specs.items():
+        # The agent keeps its own up to date.
+        if not posixpath.basename(path).startswith(_OURS) and (evidence := _outdated(facts, path, spec)):
+            made_by_hand = spec.get("kind") == "nvidia.com/gpu"
+            anew = f"run `nvidia-ctk cdi generate --output={path}`" if made_by_hand else "restart its writer"
+            yield faults.CDI_SPEC_STALE.found(
+                f"{path} was written for another driver, so containers that use its devices fail.",
+                evidence=evidence[:3] + [f"and {len(evidence) - 3} more"] * (len(evidence) > 3),
+                fix=f"Delete {path}, which the agent does not need. Or {anew}.",
+            )
+
+
+def _conflicts(facts: Facts, specs: dict[str, Table]) -> Results:
+    """Across directories the later one wins, so only files side by side conflict."""
+    definers: dict[tuple[str, str], list[str]] = {}
+    for path, spec in specs.items():
+        for name in dict.fromkeys(device_names(spec)):
+            definers.setdefault((posixpath.dirname(path), name), []).append(path)
+    clashes = {tuple(paths): name for (_, name), paths in reversed(definers.items()) if len(paths) > 1}
+    for paths, name in clashes.items():
+        finding = faults.CDI_SPEC_CONFLICT.found(
+            f"{' and '.join(paths)} define the same devices, so the runtime resolves none of those.",
+            evidence=[f"{path}: defines {name}" for path in paths],
+            fix=f"Delete all but one of {', '.join(paths)}.",
+        )
+        yield graded(finding, touches_agent=name.startswith(_OURS) and facts.strategies & CDI_STRATEGIES)
+
+
+def _outdated(facts: Facts, file: str, spec: Table) -> list[str]:
+    driver, host = facts.snapshot.driver, facts.host
+    if driver is None:  # then every spec is stale, and that is a consequence
+        return []
+    evidence: list[str] = []
+    for path in host_paths(spec):
+        version = _VERSIONED.search(path)
+        if version and version[1] != driver.version:
+            evidence.insert(0, f"{file}: names {path}, but the driver is {driver.version}")
+        # A copy of the host may leave out whole directories.
+        elif not host.resolve(path) and (host.is_live or host.names("/" + path.split("/")[1])):
+            evidence.append(f"{file}: names {path}, which does not exist")
+    return evidence

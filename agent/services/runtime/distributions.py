@@ -1,0 +1,91 @@
+"""Where each distribution of Kubernetes keeps its container runtime, and how one changes that."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    name: str
+    engine: str
+    """As the runtime names itself over CRI."""
+    config: str
+    sockets: tuple[str, ...]
+    restart: str
+    drop_ins: str | None = None
+    """Where people and installers put further files."""
+    template: str | None = None
+    """The file to edit, if `config` is written anew at each start."""
+    own_settings: str | None = None
+    """The settings of k3s and RKE2, which choose the default runtime and can move `config`."""
+
+
+def _rancher(name: str, restart: str) -> Distribution:
+    config = f"/var/lib/rancher/{name.lower()}/agent/etc/containerd/config.toml"
+    return Distribution(
+        name,
+        "containerd",
+        config,
+        ("/run/k3s/containerd/containerd.sock",),
+        restart,
+        template=f"{config}.tmpl",
+        own_settings=f"/etc/rancher/{name.lower()}/config.yaml",
+    )
+
+
+K0S = Distribution(
+    "k0s",
+    "containerd",
+    "/etc/k0s/containerd.toml",
+    ("/run/k0s/containerd.sock",),
+    "`k0s stop && k0s start`",
+    drop_ins="/etc/k0s/containerd.d",
+    template="/etc/k0s/containerd.d/gpu.toml",
+)
+CONTAINERD = Distribution(
+    "containerd",
+    "containerd",
+    "/etc/containerd/config.toml",
+    ("/run/containerd/containerd.sock",),
+    "`systemctl restart containerd`",
+    drop_ins="/etc/containerd/conf.d",
+)
+DOCKER = Distribution(
+    "Docker",
+    "docker",
+    "/etc/docker/daemon.json",
+    ("/run/cri-dockerd.sock", "/run/k3s/cri-dockerd/cri-dockerd.sock"),
+    "`systemctl restart docker`",
+)
+
+# A distribution's own containerd comes first: the system's is then often Docker's.
+DISTRIBUTIONS = (
+    _rancher("k3s", "`systemctl restart k3s` (k3s-agent on a worker)"),
+    _rancher("RKE2", "`systemctl restart rke2-agent` (rke2-server on a server)"),
+    K0S,
+    Distribution(
+        "MicroK8s",
+        "containerd",
+        "/var/snap/microk8s/current/args/containerd.toml",
+        ("/var/snap/microk8s/common/run/containerd.sock",),
+        "`snap restart microk8s.daemon-containerd`",
+        template="/var/snap/microk8s/current/args/containerd-template.toml",
+    ),
+    Distribution(
+        "Talos",
+        "containerd",
+        "/etc/cri/containerd.toml",
+        CONTAINERD.sockets,
+        "`talosctl reboot`",
+        template="/etc/cri/conf.d/20-customization.part",
+    ),
+    CONTAINERD,
+    Distribution(
+        "CRI-O",
+        "cri-o",
+        "/etc/crio/crio.conf",
+        ("/run/crio/crio.sock",),
+        "`systemctl restart crio`",
+        drop_ins="/etc/crio/crio.conf.d",
+    ),
+    DOCKER,
+)

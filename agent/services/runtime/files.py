@@ -1,0 +1,141 @@
+"""Other programs' config files, read so that each value remembers which file gave it."""
+
+import codecs
+import json
+import os
+import posixpath
+import tomllib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from agent.host.tree import Host
+from agent.model.paths import HostPath
+from agent.model.runtime import DEFAULT_CDI_DIRS
+
+Table = dict[str, Any]
+Key = tuple[str, ...]
+
+_KINDS = {str: "text in quotes", bool: "true or false", list: "a list", int: "a number"}
+_MAX_DEPTH = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    file: str
+    key: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.key} = {json.dumps(self.value, default=str, ensure_ascii=False)}"
+
+
+class Unreadable(NamedTuple):
+    file: str
+    reason: str
+    """It never quotes a value, since these files can hold passwords."""
+    denied: bool = False
+
+
+class Reader:
+    """A file that is there but cannot be used reads as None, and is listed in `unreadable`."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.unreadable: list[Unreadable] = []
+        self.asked: list[str] = []
+        """The files and directories that mattered, present or not."""
+
+    def toml(self, path: str) -> Table | None:
+        return self.parsed(path, "TOML", tomllib.loads)
+
+    def json(self, path: str) -> Table | None:
+        return self.parsed(path, "JSON", json.loads)
+
+    def parsed(self, path: str, language: str, parse: Callable[[str], Any]) -> Table | None:
+        """`parse` raises ValueError."""
+        self.asked.append(path)
+        content = self.host.read(path)
+        if content is None:
+            self._explain_absence(path)
+            return None
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            self.complain(path, "is saved as UTF-16, not as UTF-8")
+            return None
+        text = content.decode("utf-8-sig", errors="replace")
+        try:
+            table = parse(text) if text.strip() else {}
+        except (ValueError, RecursionError) as error:
+            self.complain(path, f"is not valid {language}: {str(error)[:200]}")
+            return None
+        if not isinstance(table, dict):
+            self.complain(path, "holds no keys and values")
+            return None
+        return table
+
+    def glob(self, pattern: str) -> list[HostPath]:
+        self.asked.append(posixpath.dirname(pattern))
+        return self.host.glob(pattern)
+
+    def complain(self, path: str, reason: str, *, denied: bool = False) -> None:
+        if (unreadable := Unreadable(path, reason, denied)) not in self.unreadable:
+            self.unreadable.append(unreadable)
+
+    def _explain_absence(self, path: str) -> None:
+        reached, missing = self.host.resolve_partly(path)
+        if not missing:
+            entry = self.host.entry(reached)
+            is_file = bool(entry and entry.is_file)
+            self.complain(path, "may not be read" if is_file else "is not a file", denied=is_file)
+        elif self.host.link(path):
+            self.complain(path, "is a link to nothing")
+        elif os.path.isdir(local := self.host.local(reached)) and not os.access(local, os.X_OK):
+            self.complain(reached, "may not be entered", denied=True)
+
+
+class Layers:
+    """Tables on top of one another. A later value wins."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._values: dict[Key, Setting] = {}
+
+    def add(self, file: str, table: Any, *, append_lists: bool = False) -> None:
+        for key, value in _leaves(table, ()):
+            earlier = self._values.get(key)
+            if append_lists and earlier and isinstance(earlier.value, list) and isinstance(value, list):
+                value = [*earlier.value, *(item for item in value if item not in earlier.value)]
+            self._values[key] = Setting(file, ".".join(key), value)
+
+    def get(self, kind: type, *key: str) -> Setting | None:
+        for length in range(1, len(key)):
+            if parent := self._values.get(key[:length]):
+                self._reader.complain(parent.file, f"has a value for {parent.key}, which should be a table")
+        found = self._values.get(key)
+        if found and not isinstance(found.value, kind):
+            self._reader.complain(found.file, f"has a value for {found.key} that is not {_KINDS[kind]}")
+            return None
+        return found
+
+    def names(self, *table: str) -> list[str]:
+        depth = len(table)
+        return list(dict.fromkeys(key[depth] for key in self._values if key[:depth] == table != key))
+
+
+def dig(table: Any, *keys: Any) -> Any:
+    for key in keys:
+        table = table.get(key) if isinstance(table, dict) and isinstance(key, str) else None
+    return table
+
+
+def cdi_dirs(value: Any) -> tuple[HostPath, ...]:
+    paths = [path for path in value if str(path).startswith("/")] if isinstance(value, list) else []
+    return tuple(HostPath(posixpath.normpath(path)) for path in paths) or DEFAULT_CDI_DIRS
+
+
+def _leaves(table: Any, above: Key) -> Iterator[tuple[Key, Any]]:
+    for name, value in table.items() if isinstance(table, dict) and len(above) < _MAX_DEPTH else ():
+        if isinstance(value, dict):
+            yield from _leaves(value, (*above, name))
+        elif value is not None:
+            yield (*above, name), value

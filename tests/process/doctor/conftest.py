@@ -1,0 +1,43 @@
+import argparse
+import json
+
+import pytest
+
+from agent.registry import plugin_options
+from agent.services.diagnosis.look import diagnose
+from agent.settings.flags import add_flags
+from agent.settings.load import Loader
+
+
+@pytest.fixture
+def settings_of():
+    def load(root, *flags):
+        parser = argparse.ArgumentParser()
+        add_flags(parser)
+        given = parser.parse_args([f"--host-root={root}", *flags]).flags
+        return Loader(given, plugin_options(), load_all=True, environment=False).load_with(None).settings
+
+    return load
+
+
+@pytest.fixture
+def look(settings_of, monkeypatch):
+    """What `doctor` does, without the cost of starting it."""
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    return lambda node, *flags, **options: diagnose(settings_of(node.root, *flags), **options)
+
+
+@pytest.fixture
+def node(make_node):
+    return make_node(model="t4", gpus=2)
+
+
+@pytest.fixture
+def doctor(gpu_agent):
+    def run(root, *flags, **env):
+        done = gpu_agent("doctor", "--json", *flags, root=root, env=env)
+        report = json.loads(done.stdout)
+        assert done.returncode == (0 if report["ok"] else 1)
+        return report
+
+    return run
