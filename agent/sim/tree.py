@@ -136,8 +136,8 @@ class Tree:
         else:
             kept = tempfile.mkdtemp(prefix="retired-", dir=self._root + STATE_DIRECTORY)
             os.rename(local, kept)
-            for entry in os.listdir(kept):
-                _delete(f"{kept}/{entry}")
+            for entry in sorted(Path(kept).rglob("*"), reverse=True):
+                _delete(str(entry))
         self._directories.clear()
 
     def remove_all(self) -> None:
