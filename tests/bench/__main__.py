@@ -1,17 +1,23 @@
-"""`make bench`, or `make bench ARGS=admission` for some of it.
+"""`make bench`, or `make bench ARGS=admission` for some of it. With PEERS set, beside NVIDIA's programs.
 
-A measure is a module here with one async generator, `measure()`, that yields Results.
+A measure is a module here with one async generator, `measure()`, that yields Results. The tables go to
+standard output at the end, and each row to standard error as it comes.
 """
 
 import argparse
 import compileall
 import os
 import platform
+import sys
+import traceback
 from importlib import import_module
+from time import monotonic
 
 import anyio
 
 import agent
+from tests.bench import peers
+from tests.bench.result import tables
 
 MEASURES = (
     "startup",
@@ -28,21 +34,34 @@ MEASURES = (
     "mig_change",
     "doctor",
 )
-ROW = "{:<52} {:>10} {:>10} {:>10}  {}"
+# These need root and minutes, and run only when they are named.
+ON_THE_CLUSTER = ("late_driver",)
 
 
 async def main(names):
-    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
-    print(ROW.format("MEASURE", "MEDIAN", "P95", "TARGET", "").rstrip())
+    machine = f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}"
+    results, failed = [], []
     for name in names:
-        async for result in import_module(f"{__package__}.{name}").measure():
-            print(ROW.format(*result.cells()).rstrip(), flush=True)
+        began = monotonic()
+        try:
+            async for result in import_module(f"{__package__}.{name}").measure():
+                results.append(result)
+                print(result.row(), file=sys.stderr)
+        except Exception:  # the others' figures are still wanted
+            traceback.print_exc()
+            failed.append(name)
+        print(f"{name} took {monotonic() - began:.0f} s", file=sys.stderr)
+    print(f"\n{machine}\n\n{tables(results)}")
+    return f"These measures failed: {', '.join(failed)}." if failed else 0
 
 
+known = (*MEASURES, *ON_THE_CLUSTER)
 parser = argparse.ArgumentParser(prog="python -m tests.bench")
-parser.add_argument("names", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)}")
+parser.add_argument("names", nargs="*", metavar="MEASURE", help=f"any of {', '.join(known)}")
 chosen = parser.parse_args().names or MEASURES
-if unknown := [name for name in chosen if name not in MEASURES]:
-    parser.error(f"there is no measure {unknown[0]}. Choose from {', '.join(MEASURES)}.")
+if unknown := [name for name in chosen if name not in known]:
+    parser.error(f"there is no measure {unknown[0]}. Choose from {', '.join(known)}.")
+if complaint := peers.complaint():
+    parser.error(complaint)
 compileall.compile_dir(agent.__path__[0], quiet=2)  # as the image does when it is built
-anyio.run(main, chosen)
+sys.exit(anyio.run(main, chosen))

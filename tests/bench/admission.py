@@ -1,20 +1,16 @@
-"""GetPreferredAllocation and then Allocate, as the kubelet calls them for one container.
-
-The client is grpcio's, in C. A pure Python one would cost as much as the agent does.
-"""
+"""GetPreferredAllocation and then Allocate, as the kubelet calls them for one container."""
 
 from statistics import median
-from time import perf_counter
 
-import anyio
-import grpc
-
-from agent.kubelet.wire import device_plugin_pb2 as wire
 from agent.sim.kubelet import GPU
+from tests.bench import pair, peers
+from tests.bench.client import DevicePluginClient, dial, in_turn
 from tests.bench.result import Result
 from tests.bench.rig import served_node
 
-ROUNDS = 50
+ROUNDS = 30
+# Their plugin asks NVML about every link at each call, and the simulator is slow to answer.
+ROUNDS_BESIDE = {peers.SIMULATOR: 40, peers.MOCK: 300}
 TARGET_MS = {8: 2, 16: 10}
 STRATEGIES = {"plain": "plain", "CDI": "cdi-cri,cdi-annotations"}
 
@@ -23,30 +19,20 @@ async def measure():
     for gpus, target in TARGET_MS.items():
         for label, strategies in STRATEGIES.items():
             async with served_node(gpus, {"DEVICE_LIST_STRATEGY": strategies}) as (_, kubelet, _):
-                socket, ids = kubelet.resources[GPU].socket, kubelet.healthy()
-                by_size = await anyio.to_thread.run_sync(_admit_each_size, socket, ids)
-            name = f"Admission, {gpus} GPUs free, {label}"
-            slowest = max(by_size, key=lambda size: median(by_size[size]))
-            yield Result(f"{name}, all sizes", [n for ns in by_size.values() for n in ns], "ms", target)
-            yield Result(f"  the slowest size, {slowest}", by_size[slowest], "ms", target)
+                with dial(kubelet.resources[GPU].socket) as channel:
+                    client = DevicePluginClient(channel, kubelet.healthy())
+                    by_size = await in_turn([client.admission(n + 1) for n in range(gpus)], ROUNDS)
+            name = f"Admission, {gpus} GPUs, {label}"
+            slowest = max(by_size, key=median)
+            yield Result(f"{name}, all sizes", [n for samples in by_size for n in samples], "ms", target)
+            yield Result(f"{name}, the slowest size ({by_size.index(slowest) + 1})", slowest, "ms", target)
 
-
-def _admit_each_size(socket, ids):
-    by_size = {size: [] for size in range(1, len(ids) + 1)}
-    with grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")]) as channel:
-
-        def method(name, request, reply):
-            path = f"/v1beta1.DevicePlugin/{name}"
-            return channel.unary_unary(path, request.SerializeToString, reply.FromString)
-
-        prefer = method("GetPreferredAllocation", wire.Questions, wire.Preferences)
-        allocate = method("Allocate", wire.Requests, wire.Grants)
-        for _ in range(ROUNDS):
-            for size, samples in by_size.items():
-                question = wire.Questions(containers=[{"available": ids, "size": size}])
-                began = perf_counter()
-                chosen = prefer(question).containers[0]
-                allocate(wire.Requests(containers=[chosen]))
-                samples.append(1000 * (perf_counter() - began))
-                assert len(chosen.ids) == size
-    return by_size
+    for library in peers.LIBRARIES:
+        async with pair.clients(library) as both:
+            for name, target, calls in (
+                ("Admission, 4 of 8 GPUs", 0.5, [client.admission(4) for client in both]),
+                ("Allocate alone, 4 GPUs", None, [client.allocation(4) for client in both]),
+                ("A bare call", None, [client.bare() for client in both]),
+            ):
+                ours, theirs = await in_turn(calls, ROUNDS_BESIDE[library])
+                yield Result(f"{name}, {library}", ours, "ms", target, theirs)

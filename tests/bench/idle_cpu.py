@@ -1,26 +1,14 @@
-"""CPU time of agent and worker while nothing happens."""
+"""CPU time and API writes while nothing happens."""
 
-from time import perf_counter
-
-import anyio
-
+from tests.bench.at_rest import EVERY, SECONDS, observed
 from tests.bench.result import Result
-from tests.bench.rig import proc_directories, served_node
-
-SECONDS = 20  # a multiple of each of the agent's periods
-TICKS_PER_SECOND = 100
 
 
 async def measure():
-    async with served_node() as (node, _, agent):
-        await anyio.sleep(1)
-        directories = proc_directories(node, agent)
-        began, before = perf_counter(), sum(map(_cpu_seconds, directories))
-        await anyio.sleep(SECONDS)
-        share = (sum(map(_cpu_seconds, directories)) - before) / (perf_counter() - began)
-    yield Result("Idle CPU of agent and worker, of one core", [100 * share], "%")
-
-
-def _cpu_seconds(directory):
-    user, system = (directory / "stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / TICKS_PER_SECOND
+    found = await observed()
+    for plugins, ours in found.alone.items():
+        yield Result(f"Idle CPU, of one core, {plugins}", [ours.cpu_percent], "%", 0.5)
+    yield Result(f"Idle API writes in {SECONDS} s, {EVERY}", [found.alone[EVERY].writes], "", 0)
+    for library, (ours, theirs) in found.beside.items():
+        yield Result(f"Idle CPU, {EVERY}, {library}", [ours.cpu_percent], "%", theirs=[theirs.cpu_percent])
+        yield Result(f"Idle API writes in {SECONDS} s, {library}", [ours.writes], "", theirs=[theirs.writes])

@@ -1,21 +1,15 @@
-"""Proportional set size, once the agent has served a pod and a status request."""
+"""Proportional set size, a minute after a pod, a scrape and a status request have been served."""
 
-import re
-
+from tests.bench.at_rest import DEFAULT, EVERY, observed
 from tests.bench.result import Result
-from tests.bench.rig import proc_directories, served_node
 
 
 async def measure():
-    async with served_node() as (node, kubelet, agent):
-        await kubelet.admit(2)
-        await agent.status()
-        sizes = [_pss_mib(directory) for directory in proc_directories(node, agent)]
-    yield Result("PSS of agent and worker", [sum(sizes)], "MiB", target=75)
-    yield Result("  of which the worker", [sum(sizes[1:])], "MiB")
-
-
-def _pss_mib(directory):
-    return (
-        int(re.search(r"^Pss: +(\d+) kB", (directory / "smaps_rollup").read_text(), re.MULTILINE)[1]) / 1024
-    )
+    found = await observed()
+    for plugins, ours in found.alone.items():
+        yield Result(
+            f"PSS of agent and worker, {plugins}", [ours.mib], "MiB", 75 if plugins == DEFAULT else None
+        )
+    yield Result("PSS that the worker adds", [found.alone[DEFAULT].worker_mib], "MiB")
+    for library, (ours, theirs) in found.beside.items():
+        yield Result(f"PSS, {EVERY}, {library}", [ours.mib], "MiB", 0.5, [theirs.mib])

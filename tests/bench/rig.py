@@ -23,17 +23,24 @@ async def bare_node(gpus=8, **options):
 
 
 @asynccontextmanager
+async def agent_on(node, *flags, env=None):
+    async with AgentProcess(node.root, *flags, env=AS_IN_THE_IMAGE | (env or {})) as agent:
+        await agent.url()  # the last thing that it imports
+        yield agent
+
+
+@asynccontextmanager
 async def served_node(gpus=8, env=None, **options):
     async with (
         bare_node(gpus, **options) as (node, kubelet),
         StandInApiServer(node.root.parent) as api,
-        AgentProcess(node.root, env=api.env | AS_IN_THE_IMAGE | (env or {})) as agent,
+        agent_on(node, env=api.env | (env or {})) as agent,
     ):
         await kubelet.offered(gpus)
-        await agent.url()
         yield node, kubelet, agent
 
 
-def proc_directories(node, agent):
-    """Of the agent and of its NVML worker."""
-    return [Path("/proc", str(pid)) for pid in (agent.process.pid, *node.clients())]
+def pids_of(agent):
+    """Its own, and then its NVML worker's."""
+    lists = Path(f"/proc/{agent.process.pid}/task").glob("*/children")
+    return [agent.process.pid, *(int(pid) for file in lists for pid in file.read_text().split())]

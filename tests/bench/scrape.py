@@ -3,13 +3,14 @@
 import re
 from http.client import HTTPConnection
 from itertools import pairwise
+from pathlib import Path
 from time import perf_counter
 
 import anyio
 
 from agent.sim.demo.process import AgentProcess
 from tests.bench.result import Result
-from tests.bench.rig import AS_IN_THE_IMAGE, bare_node, proc_directories
+from tests.bench.rig import AS_IN_THE_IMAGE, bare_node, pids_of
 
 GPUS, PARTS = 8, 7
 BATCHES, BATCH = 10, 1000
@@ -32,12 +33,12 @@ async def measure():
         address, times, sizes = (await agent.url()).removeprefix("http://"), [], []
         for count in (10, *[BATCH] * BATCHES):
             times += await anyio.to_thread.run_sync(_scrape, address, count)
-            sizes.append(sum(map(_own_mib, proc_directories(node, agent))))
+            sizes.append(sum(map(_own_mib, pids_of(agent))))
     yield Result(f"Scrape, {GPUS * PARTS} MIG devices, {len(scrape.series)} series", times, "ms", target=10)
     # A leak shows in every batch. The heap's high-water mark moves in only one or two.
     growth = [after - before for before, after in pairwise(sizes)]
-    yield Result(f"  growth of memory in each {BATCH:,} scrapes", growth, "MiB", target=0.1)
-    yield Result(f"  in all {BATCHES * BATCH:,}", [sum(growth)], "MiB")
+    yield Result(f"Growth of memory in each {BATCH:,} scrapes", growth, "MiB", target=0.1)
+    yield Result(f"Growth of memory over {BATCHES * BATCH:,} scrapes", [sum(growth)], "MiB")
 
 
 def _is_complete(scrape):
@@ -45,9 +46,9 @@ def _is_complete(scrape):
     return all(sum(map(bool, scrape.values(name))) == GPUS * PARTS for name in names)
 
 
-def _own_mib(directory):
+def _own_mib(pid):
     """Not PSS, which moves as other processes come and go."""
-    return int(re.search(r"RssAnon:\s+(\d+)", (directory / "status").read_text())[1]) / 1024
+    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
 def _scrape(address, count):

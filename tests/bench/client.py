@@ -1,0 +1,65 @@
+"""The kubelet's calls, timed. The client is grpcio's, in C: one in Python would cost as much as the agent."""
+
+from contextlib import contextmanager
+from itertools import count
+from time import perf_counter
+
+import anyio
+import grpc
+
+from agent.kubelet.wire import device_plugin_pb2 as wire
+
+_CALLS_AT_ONCE = 21  # odd, so that neither of two sides is always the first after a pause
+
+
+@contextmanager
+def dial(socket):
+    with grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")]) as channel:
+        yield channel
+
+
+class DevicePluginClient:
+    """Each method makes its request ready, and returns the call to time."""
+
+    def __init__(self, channel, ids):
+        def method(name, reply):
+            return channel.unary_unary(f"/v1beta1.DevicePlugin/{name}", None, reply.FromString)
+
+        self._ids = ids
+        self._options = method("GetDevicePluginOptions", wire.Options)
+        self._prefer = method("GetPreferredAllocation", wire.Preferences)
+        self._allocate = method("Allocate", wire.Grants)
+
+    def bare(self):
+        return lambda: self._options(b"")
+
+    def choice(self, size):
+        question = wire.Questions(containers=[{"available": self._ids, "size": size}]).SerializeToString()
+
+        def choose():
+            chosen = self._prefer(question).containers[0]
+            assert len(chosen.ids) == size
+            return chosen
+
+        return choose
+
+    def allocation(self, size):
+        request = wire.Requests(containers=[{"ids": self._ids[:size]}]).SerializeToString()
+        return lambda: self._allocate(request)
+
+    def admission(self, size):
+        choose = self.choice(size)
+        return lambda: self._allocate(wire.Requests(containers=[choose()]).SerializeToString())
+
+
+async def in_turn(calls, rounds):
+    """The milliseconds of each call. They take turns, so that the machine's moods hit all alike."""
+    times, made = [[] for _ in calls], count()
+    for number in range(rounds):
+        for call, samples in list(zip(calls, times, strict=True))[:: -1 if number % 2 else 1]:
+            began = perf_counter()
+            call()
+            samples.append(1000 * (perf_counter() - began))
+            if next(made) % _CALLS_AT_ONCE == 0:  # or the agent's log would fill its pipe, and block it
+                await anyio.sleep(0.002)
+    return times

@@ -1,0 +1,115 @@
+"""Both as DaemonSets on the lab's node, and a driver container that comes two minutes after them.
+
+They wait side by side for the same driver, so ours offers the GPUs under another name.
+"""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic, sleep
+
+import anyio
+
+from tests.bench import peers
+from tests.bench.result import Result
+from tests.e2e.harness.node import running_node
+from tests.e2e.harness.release import Release
+from tests.e2e.harness.shell import LAB, run
+from tests.e2e.harness.simulator import Simulator
+from tests.e2e.harness.waiting import eventually
+
+GPUS = 8
+LATE_SECONDS, PATIENCE_SECONDS = 120, 400
+OURS, THEIRS = "nvidia.com/ours", "nvidia.com/gpu"
+RENAMED = {"version": "v1", "resources": {"gpus": [{"pattern": "*", "name": OURS}]}}
+DRIVER_ROOT = "/run/nvidia/driver"
+LAST_FILE = "run/nvidia/validations/.driver-ctr-ready"
+CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+
+
+async def measure():
+    at_kubelet, on_node = await anyio.to_thread.run_sync(_race)
+    for where, seconds, target in (("the kubelet", at_kubelet, 0.05), ("the Node's status", on_node, None)):
+        name = f"Driver 2 minutes late, to GPUs offered at {where}"
+        if peers.FOLDER:
+            yield Result(name, [seconds[OURS]], "s", target, [seconds[THEIRS]])
+        else:
+            yield Result(name, [seconds[OURS]], "s")
+
+
+def _race():
+    run(LAB / "install-tools")
+    os.environ["STATUS_PERIOD"] = "10s"  # the kubelet's default
+    with running_node() as node:
+        sim = Simulator(node)
+        sim.create("--model=h100", "--platform=openshift", "--no-driver")
+        Release(node).install(config={"map": {"default": RENAMED}})
+        if peers.FOLDER:
+            node.run("install", peers.FOLDER / peers.DEVICE_PLUGIN, "/opt/")
+            node.create(_their_daemon_set())
+            eventually("their first start", lambda: node.kubectl("logs", "daemonset/theirs"))
+        began = monotonic()
+        files = Path(f"/proc/{_first_pid(node)}/root")
+        resources = (OURS, THEIRS) if peers.FOLDER else (OURS,)
+        sleep(LATE_SECONDS - (monotonic() - began))
+        with ThreadPoolExecutor(1 + 2 * len(resources)) as pool:
+            arrival = pool.submit(_when, (files / LAST_FILE).exists, 0.005)
+            heard = {name: pool.submit(_when, partial(_registered, files, name), 0.005) for name in resources}
+            sim("driver", "install")
+            shown = {name: pool.submit(_when_shown, node, name, heard[name]) for name in resources}
+            return [{name: at[name].result() - arrival.result() for name in at} for at in (heard, shown)]
+
+
+def _first_pid(node):
+    """Through it the node's files can be read, with no command to start."""
+    launcher = (node.state / "pid").read_text().strip()
+    return Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()[0]
+
+
+def _when(condition, seconds):
+    deadline = monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if monotonic() > deadline:
+            raise TimeoutError(f"waited in vain for {condition}")
+        sleep(seconds)
+    return monotonic()
+
+
+def _registered(files, resource):
+    """The kubelet writes its checkpoint as soon as it has a device list."""
+    with suppress(OSError, ValueError):
+        devices = json.loads((files / CHECKPOINT).read_bytes())["Data"]["RegisteredDevices"] or {}
+        return len(devices.get(resource) or ()) == GPUS
+    return False
+
+
+def _when_shown(node, resource, heard):
+    heard.result()
+    return _when(lambda: node.allocatable(resource) == GPUS, 0.2)
+
+
+def _their_daemon_set():
+    """With its default settings. It is shown the driver directly, since the node has no NVIDIA runtime."""
+    paths = ("/opt", "/var/lib/kubelet/device-plugins", "/run/nvidia")
+    container = {
+        "name": "plugin",
+        "image": "localhost/workload:lab",
+        "command": [f"/opt/{peers.DEVICE_PLUGIN}", f"--driver-root-ctr-path={DRIVER_ROOT}"],
+        "env": [{"name": "LD_LIBRARY_PATH", "value": f"{DRIVER_ROOT}/usr/lib64"}],
+        "securityContext": {"privileged": True},
+        "volumeMounts": [
+            {"name": f"v{n}", "mountPath": path, "mountPropagation": "HostToContainer"}
+            for n, path in enumerate(paths)
+        ],
+    }
+    volumes = [
+        {"name": f"v{n}", "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+        for n, path in enumerate(paths)
+    ]
+    labels = {"app": "theirs"}
+    template = {"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "theirs"}, "spec": spec}

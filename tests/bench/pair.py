@@ -1,0 +1,32 @@
+"""Our device plugin and NVIDIA's, each on a node of its own with the same library and config."""
+
+import json
+import random
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from agent.sim.kubelet import GPU
+from tests.bench import peers
+from tests.bench.client import DevicePluginClient, dial
+from tests.bench.rig import agent_on
+from tests.process.sharing.support import sharing
+
+GPUS = 8
+
+
+@asynccontextmanager
+async def clients(library, devices=GPUS, *, theirs=True):
+    """Ours comes first. More devices than GPUs are replicas."""
+    async with AsyncExitStack() as stack:
+        found = []
+        for is_ours in (True, False) if theirs else (True,):
+            node, kubelet = await stack.enter_async_context(peers.node_with(library))
+            config = sharing(devices // GPUS, name=GPU) if devices > GPUS else {"version": "v1"}
+            (file := node.root.parent / "config.json").write_text(json.dumps(config))
+            if is_ours:
+                await stack.enter_async_context(agent_on(node, f"--config-file={file}"))
+            else:
+                stack.enter_context(peers.device_plugin(node, f"--config-file={file}"))
+            ids = await kubelet.offered(devices)
+            random.Random(0).shuffle(ids)  # the kubelet's come from a hash set
+            found.append(DevicePluginClient(stack.enter_context(dial(kubelet.resources[GPU].socket)), ids))
+        yield found
