@@ -77,6 +77,9 @@ class _Json(logging.Formatter):
 
 
 def configure(level: str, style: str) -> None:
+    # No line shows these, and looking them up is much of what a line costs.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if style == "json" else _Text())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)

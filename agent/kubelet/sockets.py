@@ -1,11 +1,12 @@
 """gRPC over Unix sockets, with the rough edges of grpclib taken off."""
 
+import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakSet
 
 import anyio
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from grpclib._typing import IServable
 
 _MAX_ADDRESS_BYTES = 107
+# asyncio's own buffer is so large that glibc maps and unmaps it for each read.
+_READ_BYTES = 120_000
 
 
 class CallError(Exception):
@@ -54,6 +57,39 @@ async def connect(path: Path, seconds: float | None) -> AsyncIterator[Channel]:
         raise CallError(str(error)) from error
 
 
+class _Corked:
+    """A transport that joins the writes of one turn of the loop.
+
+    grpclib writes a reply in three parts, and each would wake the caller.
+    """
+
+    def __init__(self, transport: Any) -> None:
+        self._transport = transport
+        self._pending: list[bytes] = []
+        self._soon = asyncio.get_running_loop().call_soon
+        self.is_closing, self.get_extra_info = transport.is_closing, transport.get_extra_info
+        transport.max_size = _READ_BYTES
+
+    def write(self, data: bytes) -> None:
+        if not self._pending:
+            self._soon(self._flush)
+        self._pending.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        data, self._pending = b"".join(self._pending), []
+        if data and not self.is_closing():
+            self._transport.write(data)
+
+
+class _Protocol(H2Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(cast(asyncio.Transport, _Corked(transport)))
+
+
 class _Server(Server):
     """grpclib's `close` leaves connections open, and the kubelet never hangs up by itself."""
 
@@ -62,7 +98,8 @@ class _Server(Server):
         self._connections: WeakSet[H2Protocol] = WeakSet()
 
     def _protocol_factory(self) -> H2Protocol:
-        protocol = super()._protocol_factory()
+        plain = super()._protocol_factory()
+        protocol = _Protocol(plain.handler, plain.config, plain.h2_config)
         self._connections.add(protocol)
         return protocol
 
