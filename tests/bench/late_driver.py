@@ -49,6 +49,7 @@ def _race():
         Release(node).install(config={"map": {"default": RENAMED}})
         if peers.FOLDER:
             node.run("install", peers.FOLDER / peers.DEVICE_PLUGIN, "/opt/")
+            node.run("mkdir", "-p", "/run/nvidia")
             node.create(_their_daemon_set())
             eventually("their first start", lambda: node.kubectl("logs", "daemonset/theirs"))
         began = monotonic()
@@ -105,10 +106,7 @@ def _their_daemon_set():
             for n, path in enumerate(paths)
         ],
     }
-    volumes = [
-        {"name": f"v{n}", "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
-        for n, path in enumerate(paths)
-    ]
+    volumes = [{"name": f"v{n}", "hostPath": {"path": path}} for n, path in enumerate(paths)]
     labels = {"app": "theirs"}
     template = {"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}}
     spec = {"selector": {"matchLabels": labels}, "template": template}
