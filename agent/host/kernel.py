@@ -43,11 +43,11 @@ def read_kernel(host: Host) -> Kernel:
     return Kernel(
         loaded=bool(version or host.resolve("/sys/module/nvidia/refcnt")),
         version=version,
-        majors={name: int(major) for major, name in re.findall(r"(?m)^ *(\d+) (\S+)$", characters)},
+        majors={name: int(major) for major, name in re.findall(r"(?m)^ *(\d{1,4}) (\S+)$", characters)},
         gpu_minors=tuple(gpu["Device Minor"] for gpu in gpus if "Device Minor" in gpu),
         modeset_loaded=bool(host.resolve("/sys/module/nvidia_modeset")),
         may_make_nodes=parameters.get("ModifyDeviceFiles") != 0,
-        node_mode=parameters.get("DeviceFileMode", 0o666),
+        node_mode=parameters.get("DeviceFileMode", 0o666) & 0o7777,
         node_owner=(parameters.get("DeviceFileUID", 0), parameters.get("DeviceFileGID", 0)),
     )
 
@@ -74,7 +74,7 @@ def parse_version(text: str) -> str | None:
 def mig_capabilities(host: Host) -> dict[str, int]:
     """Minors of the capability nodes, by names such as `gpu0/gi1/ci0/access`."""
     table = host.untraced().text("/proc/driver/nvidia-caps/mig-minors")  # long, and fixed
-    return {name: int(minor) for name, minor in re.findall(r"(?m)^(\S+) (\d+)$", table)}
+    return {name: int(minor) for name, minor in re.findall(r"(?m)^(\S+) (\d{1,7})$", table)}
 
 
 def mig_instances(host: Host) -> list[str]:
@@ -93,4 +93,5 @@ def load_module(host: Host, top: HostPath, module: str) -> None:
 
 
 def _numbers(text: str) -> dict[str, int]:
-    return {key: int(value) for key, value in re.findall(r"(?m)^([\w ]+):\s*(\d{1,10})\s*$", text)}
+    pairs = re.findall(r"(?m)^([\w ]+):\s*(\d{1,10})\s*$", text)
+    return {key: int(value) for key, value in pairs if int(value) < 2**32}

@@ -12,7 +12,7 @@ from asyncinotify import Inotify, Mask
 from agent.host.tree import Host
 
 PATH = "/dev/kmsg"
-_RECORD = re.compile(rb"\d+,(\d{1,20}),\d+,[^;]*;(.*)")
+_RECORD = re.compile(rb"\d+,(\d{1,19}),\d+,[^;]*;(.*)")
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _BYTES_AT_ONCE = 2**17
 _READ_BYTES = 16384  # one record always fits

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import time
 from typing import Generic, TypeVar
 
+import orjson
 from pydantic import TypeAdapter
 
 from agent.host.tree import Host
@@ -38,11 +39,11 @@ class Store(Generic[T]):
         if content is None:
             return None
         try:
-            document = json.loads(content)
+            document = orjson.loads(content)  # which, unlike json, refuses NaN and lone surrogates
             if document["version"] != self._version:
                 raise ValueError(f"version {document['version']!r} is not this release's")
             self._saved = self._schema().validate_python(document["data"])
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             self._set_aside(content, str(error).partition("\n")[0])
             return None
         return self._saved

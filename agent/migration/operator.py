@@ -142,6 +142,13 @@ def _sandboxes(entry: Entry, draft: Draft) -> None:
     draft.step("Give the agent an affinity that keeps it off the nodes that run virtual machines.")
 
 
+def _validator(entry: Entry, draft: Draft) -> None:
+    draft.note(entry, Fate.STAYS, "The operator's validator has no switch. The agent makes its own checks.")
+    for variable in entry.at("cuda.env").items():
+        if variable.at("name").text() == "WITH_WORKLOAD" and variable.at("value").value:
+            setting("validator.cuda")(variable.at("value"), draft)
+
+
 def _operator(entry: Entry, draft: Draft) -> None:
     walk(entry, dict.fromkeys(entry.mapping(), _OPERATOR) | {"deployGFD": toggle("labeller")}, draft)
 
@@ -219,7 +226,7 @@ _TABLE: Table = {
     "cdi": needless("The agent asks each node's runtime whether it accepts CDI, and works without."),
     "dcgm": needless("The agent reads its metrics from NVML. Keep DCGM only for `dcgmi` or other clients."),
     "nodeStatusExporter": needless("The agent's own metrics and its Node condition tell the node's state."),
-    "validator": stays("The operator's validator has no switch. The agent makes its own checks."),
+    "validator": _validator,
     "driver": _DRIVER,
     "toolkit": _TOOLKIT,
     "operator": _operator,

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
 
 from agent.model.findings import Finding
 
 GPU_RESOURCE = "nvidia.com/gpu"
 REPLICA_SEPARATOR = "::"
+MAX_REPLICAS = 4096
 
 
 class Sharing(StrEnum):
@@ -20,7 +24,7 @@ class Sharing(StrEnum):
 class Role:
     resource: str = GPU_RESOURCE
     sharing: Sharing = Sharing.NONE
-    replicas: int = 1
+    replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] = 1
     one_each: bool = False
     """A container may hold only one replica."""
     renamed: bool = False

@@ -8,10 +8,10 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic.alias_generators import to_snake
 
+from agent.model.roles import MAX_REPLICAS
 from agent.model.selector import ALL, FORMS, matches, parse_term
 from agent.settings.types import CommaSeparated, Section
 
-MAX_REPLICAS = 4096
 MAX_MPS_REPLICAS = 48
 _MAX_RULES = 256
 _DOMAIN = "nvidia.com/"

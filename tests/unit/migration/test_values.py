@@ -70,6 +70,7 @@ def test_the_operators_values():
             "migStrategy": "single",
             "mig": {"withReboot": True, "stopHostClients": True},
             "injection": {"gds": True, "mofed": True},
+            "validator": {"cuda": False},
         },
     }
     lost = keys(draft, Fate.NOT_SUPPORTED)

@@ -1,5 +1,6 @@
 driver: {enabled: false}
 gds: {enabled: true, version: "2.20"}
+validator: {cuda: {env: [{name: WITH_WORKLOAD, value: "false"}]}}
 hostPaths: {kubeletRootDir: /data/kubelet}
 daemonsets:
   labels: {example.com/cost-centre: "4711", app: gpu}
