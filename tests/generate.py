@@ -107,7 +107,15 @@ def fields_table():
     return table(["Field", "Type", "Default", "Meaning"], rows)
 
 
+def breakages_table():
+    from agent.sim.breakages import BREAKAGES
+
+    rows = [[code(name), breakage.summary, code(*breakage.flags)] for name, breakage in BREAKAGES.items()]
+    return table(["Breakage", "What is wrong", "A fault under"], rows)
+
+
 TABLES = {
+    "breakages": breakages_table,
     "fields": fields_table,
     "health": health_table,
     "settings": settings_table,

@@ -134,4 +134,4 @@ def _show_holders(terminal: Terminal, holders: dict[str, Any] | None) -> None:
     ]
     terminal.table(("USES THE DRIVER", "PID", "POD OR SERVICE", "DEVICES"), rows)
     if holders and (len(processes) > _HOLDERS_SHOWN or not holders["complete"]):
-        terminal.line("There may be more. --unload searches for longer, and --json lists all that are found.")
+        terminal.line("More may use the driver. --unload, as root, searches them all, and --json lists them.")

@@ -18,6 +18,8 @@ class Processes:
         self.pids = sorted(
             int(name) for name in self._host.names("/proc") if re.fullmatch("[0-9]{1,9}", name)
         )
+        self.denied = False
+        """Whether the open files of some process could not be seen."""
         self._names: dict[int, str] = {}
 
     def named(self, *programs: str) -> list[int]:
@@ -43,10 +45,12 @@ class Processes:
 
     def open_files(self, pid: int) -> Iterator[str]:
         directory = self._host.resolve(f"/proc/{pid}/fd")
-        with suppress(OSError):
+        try:
             for entry in list(os.scandir(self._host.local(directory))) if directory else ():
-                with suppress(OSError):
+                with suppress(FileNotFoundError):
                     yield os.readlink(entry.path)
+        except OSError as error:
+            self.denied |= isinstance(error, PermissionError)
 
     def started(self, pid: int) -> float | None:
         """In seconds since 1970, and up to one too early."""

@@ -56,7 +56,9 @@ async def claims_need_api(facts: Facts, api: Api | None, other_driver: str | Non
 
 async def release_label(api: Api, node_name: str, *, ignore_false: bool) -> str | None:
     """The label by which somebody has asked for the driver to be let go. Raises ApiError."""
-    labels = dig(await api.call("get", Target("nodes", node_name)), "metadata", "labels") or {}
+    # The agent's role may list its Node, but not get it.
+    listing = await api.call("list", Target("nodes"), fieldSelector=f"metadata.name={node_name}")
+    labels = dig(next(iter(listing.get("items") or ()), None), "metadata", "labels") or {}
     cause = read_coordination(labels, ignore_false=ignore_false).release
     return cause and f"Node {node_name}: {cause}"
 

@@ -41,7 +41,7 @@ class Holders:
     processes: tuple[Holder, ...]
     modules: tuple[str, ...]
     complete: bool
-    """False if time ran out before each process was looked at."""
+    """False if time ran out, or if some processes may not be looked into."""
 
 
 def find_holders(facts: Facts, seconds: float, *, mapped: bool = False) -> Holders:
@@ -62,7 +62,7 @@ def find_holders(facts: Facts, seconds: float, *, mapped: bool = False) -> Holde
             found.append(
                 Holder(pid, processes.name(pid), tuple(sorted(held)), pod, service[1] if service else None)
             )
-    return Holders(tuple(found), _modules_above(facts), complete)
+    return Holders(tuple(found), _modules_above(facts), complete and not processes.denied)
 
 
 def _pod(facts: Facts, cgroup: str) -> str | None:
@@ -104,7 +104,7 @@ def in_use(facts: Facts, asked: str | None) -> Results:
         return
     holders = find_holders(facts, 5, mapped=True)
     if not (holders.complete and facts.processes.pids):
-        why = "There are too many processes to search." if facts.processes.pids else "No process can be seen."
+        why = "Not every process could be searched." if facts.processes.pids else "No process can be seen."
         yield Skipped("holders of the driver", why)
     foreign = [module for module in holders.modules if module not in _ITS_OWN]
     references = facts.host.text(f"{MODULE}/refcnt")

@@ -85,7 +85,7 @@ def _read_crio(reader: Reader, distribution: Distribution) -> Setup | None:
         distribution,
         tuple(files or [distribution.config]),
         table="crio.runtime",
-        default=table.get(str, "default_runtime"),
+        default=table.choice(("default_runtime",), ("runtimes",), ("crun", "runc")),
         handlers=_handlers(table, "runtime_path"),
         cdi_dirs=table.get(list, "cdi_spec_dirs"),
         systemd_cgroups=systemd if manager is None or manager.value == "systemd" else None,
@@ -110,7 +110,7 @@ def _read_docker(reader: Reader, distribution: Distribution) -> Setup | None:
     return Setup(
         distribution,
         (distribution.config,),
-        default=table.get(str, "default-runtime"),
+        default=table.choice(("default-runtime",), ("runtimes",), ("runc", "io.containerd.runc.v2")),
         handlers=_handlers(table, "path"),
         cdi=table.get(bool, "features", "cdi"),
         cdi_dirs=table.get(list, "cdi-spec-dirs"),

@@ -48,7 +48,7 @@ def read_containerd(
     if version and version >= 3 and distribution.own_settings:
         directory = posixpath.dirname(distribution.config)
         distribution = replace(distribution, template=f"{directory}/config-v3.toml.tmpl")
-    default = cri.get(str, "containerd", "default_runtime_name")
+    default = cri.choice(("containerd", "default_runtime_name"), ("containerd", "runtimes"), ("runc",))
     name = (default and default.value) or "runc"
     systemd = cri.get(bool, "containerd", "runtimes", name, "options", "SystemdCgroup")
     return Setup(

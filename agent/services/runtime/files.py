@@ -117,6 +117,15 @@ class Layers:
             return None
         return found
 
+    def choice(self, key: Key, among: Key, built_in: Key) -> Setting | None:
+        """A setting that names one of the tables in `among`."""
+        found = self.get(str, *key)
+        if found and found.value not in ("", *built_in, *self.names(*among)):
+            self._reader.complain(
+                found.file, f"has a {found.key} that is not defined under {'.'.join(among)}"
+            )
+        return found
+
     def names(self, *table: str) -> list[str]:
         depth = len(table)
         return list(dict.fromkeys(key[depth] for key in self._values if key[:depth] == table != key))

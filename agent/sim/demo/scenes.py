@@ -1,9 +1,11 @@
 """What the demo shows. Every figure in it is read from the running agent or from a stand-in."""
 
+import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import anyio
 
@@ -18,6 +20,7 @@ from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess, clean_environment
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
+from agent.sim.runtimes import Choices
 
 GPUS = 8
 _HALF = "nvidia.com/mig-3g.40gb"
@@ -168,6 +171,22 @@ async def gpu_fails_and_recovers(stage: Stage) -> None:
     stage.terminal.line(f"After a reset it passes its checks, and {len(healthy)} GPUs are on offer again.")
 
 
+async def doctor_finds_the_cause(stage: Stage) -> None:
+    """NVIDIA's old toolkit is still on the node, and its pods fail. `gpu-agent doctor` says why."""
+    node, choices = stage.node, Choices("cri-o", "handler", toolkit_root="/")
+    command = [sys.executable, "-m", "agent", "doctor", "--json", "--no-nvml", f"--host-root={node.root}"]
+
+    async def findings() -> list[dict[str, Any]]:
+        done = await anyio.run_process(command, env=clean_environment(), check=False)
+        return list(json.loads(done.stdout)["findings"])
+
+    node.set_runtime(choices)
+    stage.terminal.findings(await findings())
+    node.set_runtime(replace(choices, toolkit_root=str(node.driver_root)))
+    stage.terminal.line()
+    stage.terminal.line(f"With that edit made, it has {len(await findings())} findings.")
+
+
 async def gpus_are_partitioned(stage: Stage) -> None:
     """A label asks for MIG. The agent waits for the pod, and a later change spares a device in use."""
     api, kubelet, terminal = stage.api, stage.kubelet, stage.terminal
@@ -214,6 +233,7 @@ SCENES = (
     kubelet_restarts,
     driver_is_upgraded,
     gpu_fails_and_recovers,
+    doctor_finds_the_cause,
     gpus_are_partitioned,
 )
 

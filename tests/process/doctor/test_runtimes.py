@@ -181,6 +181,14 @@ async def test_what_cannot_be_read_is_a_finding_that_says_why(node, files):
         assert (codes(diagnosis), words in diagnosis.findings[0].message) == ("host-file-unreadable!", True)
 
 
+async def test_a_default_that_names_no_handler_is_not_taken_for_runc_in_silence(node, files):
+    for name in ("containerd", "cri-o", "docker"):
+        apply(node, "leak", name)
+        path = node.path(RUNTIMES[name].drop_in or RUNTIMES[name].file)
+        path.write_text(path.read_text().replace('"nvidia"', '"Nvidia"', 1))
+        assert "that is not defined under" in (await files(node)).findings[0].message
+
+
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may read everything")
 async def test_without_root_a_closed_directory_is_not_taken_for_absent(node, files):
     apply(node, "leak", "k3s")
