@@ -41,7 +41,8 @@ def status_report(state: State) -> Json:
                         "sharing": offer.sharing,
                         "withheld": list(dict.fromkeys(finding.code for finding in offer.withheld)),
                     }
-                    for offer in listed
+                    for whole in listed
+                    for offer in (whole, *whole.parts)
                 ],
             }
             for name, listed in offers.resources.items()
@@ -107,6 +108,7 @@ def _holder_reports(holders: Holders) -> Iterator[Json]:
                 "ids": sorted(id_ for id_ in hold.ids if device_of(id_) == device),
                 "pod": pod and {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
                 "container": hold.container or None,
+                "claim": hold.claim and {"namespace": hold.claim.namespace, "name": hold.claim.name},
             }
     for process in holders.processes:
         yield {"device": process.device, "holder": str(process), "pid": process.pid}

@@ -1,6 +1,7 @@
 """Runs plugins and services so that one's failure is never another's."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -10,6 +11,7 @@ from agent.log import Log
 from agent.model import problems
 from agent.model.backoff import Backoff
 from agent.model.coordination import Coordination
+from agent.model.findings import GpuApi
 from agent.plugin import Context, Plugin
 from agent.state.plugins import Phase
 from agent.state.shared import State
@@ -78,12 +80,14 @@ async def host_plugin(plugin: Plugin[Any], context: Context[Any]) -> None:
         return state.coordination.current.paused.get(plugin.paused_by or "")
 
     problem = problems.GPUS_PAUSED if plugin.serves_devices else problems.PLUGIN_PAUSED
+    api = next((api for api in GpuApi if api == plugin.name), None)
     with state.bus.subscribe(Coordination) as changes:
         while True:
             while cause := pause():
                 on_phase(Phase.PAUSED)
                 state.findings.report(f"supervisor/{plugin.name}")
-                state.findings.report(owner, [problem.found(f"{plugin.name} is paused by {cause}.")])
+                finding = problem.found(f"{plugin.name} is paused by {cause}.")
+                state.findings.report(owner, [replace(finding, api=api)])
                 await changes.wait()
             state.findings.report(owner)
             async with anyio.create_task_group() as tasks:

@@ -110,10 +110,16 @@ def show_status(terminal: Terminal, report: dict[str, Any]) -> None:
             index_of.get(h["device"]),
             h["holder"],
             h.get("container"),
-            f"{len(h['ids'])} {h['resource']}" if "ids" in h else None,
+            _held_as(h),
         )
         for h in sorted(report["holders"], key=lambda holder: index_of.get(holder["device"], -1))
     ]
     terminal.table(("GPU", "HELD BY", "CONTAINER", "AS"), held)
     terminal.checks(report.get("checks", ()), report["gpus"])
     terminal.findings(report["findings"])
+
+
+def _held_as(holder: dict[str, Any]) -> str | None:
+    if holder.get("claim"):
+        return f"claim {holder['claim']['name']}"
+    return f"{len(holder['ids'])} {holder['resource']}" if "ids" in holder else None

@@ -1,6 +1,7 @@
 """NVIDIA GPUs on the PCI bus, which shows them before any driver is installed."""
 
 import posixpath
+import re
 
 from agent.host.tree import Host
 from agent.model.devices import PciCard
@@ -29,6 +30,12 @@ def find_cards(host: Host) -> tuple[PciCard, ...] | None:
 def numa_node(host: Host, bus_id: str) -> int | None:
     node = _number(host, bus_id, "numa_node")
     return node if node is not None and node >= 0 else None
+
+
+def root_complex(host: Host, bus_id: str) -> str | None:
+    """Such as `pci0000:00`."""
+    found = re.match(r"/sys/devices/(pci[^/]+)/", host.resolve(f"{DEVICES}/{bus_id}") or "")
+    return found[1] if found else None
 
 
 def drm_names(host: Host, bus_id: str) -> list[str]:

@@ -3,8 +3,9 @@
 import json
 import posixpath
 from collections.abc import Callable
+from functools import cache
 from time import time
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import orjson
 from pydantic import TypeAdapter
@@ -19,17 +20,27 @@ T = TypeVar("T")
 Report = Callable[[str, list[Finding]], None]
 
 
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # not built before it is needed
+
+
 class Store(Generic[T]):
     """Neither method raises. The agent works without its memory, and `report` is told that it does."""
 
     def __init__(
-        self, host: Host, name: str, kind: type[T], report: Report | None = None, version: int = 1
+        self,
+        host: Host,
+        name: str,
+        kind: type[T],
+        report: Report | None = None,
+        version: int = 1,
+        *,
+        durable: bool = True,
     ) -> None:
-        """With no `report`, it is only read."""
+        """With no `report`, it is only read. Unless it is `durable`, a power cut may damage it."""
+        self._durable = durable
         self.path = under(STATE_DIR, name) if "/" not in name else HostPath(name)
         self._host = host
         self._kind = kind
-        self._adapter: TypeAdapter[T] | None = None
         self._version = version
         self._report = report
         self._saved: T | None = None
@@ -55,7 +66,7 @@ class Store(Generic[T]):
         document = {"version": self._version, "data": self._schema().dump_python(value, mode="json")}
         try:
             HostWriter(self._host).write(
-                self.path, json.dumps(document, indent=1).encode() + b"\n", durable=True
+                self.path, json.dumps(document, indent=1).encode() + b"\n", durable=self._durable
             )
         except OSError as error:
             self._tell(
@@ -67,8 +78,7 @@ class Store(Generic[T]):
         return True
 
     def _schema(self) -> TypeAdapter[T]:
-        self._adapter = self._adapter or TypeAdapter(self._kind)  # not built before it is needed
-        return self._adapter
+        return _adapter(self._kind)
 
     def _set_aside(self, content: bytes, why: str) -> None:
         if self._report is None:

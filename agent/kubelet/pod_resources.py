@@ -13,12 +13,20 @@ _SECONDS = 3
 
 
 async def list_holds(socket: Path) -> list[Hold]:
-    """Raises CallError."""
+    """The IDs that a claim holds are device names. Raises CallError."""
     async with connect(socket, _SECONDS) as channel:
         listing = await PodResourcesListerStub(channel).List(PodQuestion())
-    ids = defaultdict[tuple[Subject, str, str], set[str]](set)
+    ids = defaultdict[tuple[Subject, str, str, Subject | None], set[str]](set)
     for pod in listing.pods:
+        subject = Subject(pod.namespace, pod.name)
         for container in pod.containers:
             for devices in container.devices:  # one entry for each NUMA node, or even each ID
-                ids[Subject(pod.namespace, pod.name), container.name, devices.resource].update(devices.ids)
-    return [Hold(resource, frozenset(held), pod, name) for (pod, name, resource), held in ids.items()]
+                ids[subject, container.name, devices.resource, None].update(devices.ids)
+            for claim in container.dynamic_resources:
+                for device in claim.claim_resources:
+                    key = Subject(claim.claim_namespace, claim.claim_name)
+                    ids[subject, container.name, device.driver_name, key].add(device.device_name)
+    return [
+        Hold(resource, frozenset(held), pod, name, claim=claim)
+        for (pod, name, resource, claim), held in ids.items()
+    ]

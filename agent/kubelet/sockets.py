@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -93,8 +93,8 @@ class _Protocol(H2Protocol):
 class _Server(Server):
     """grpclib's `close` leaves connections open, and the kubelet never hangs up by itself."""
 
-    def __init__(self, service: "IServable") -> None:
-        super().__init__([service])
+    def __init__(self, services: Sequence["IServable"]) -> None:
+        super().__init__(services)
         self._connections: WeakSet[H2Protocol] = WeakSet()
 
     def _protocol_factory(self) -> H2Protocol:
@@ -129,7 +129,7 @@ def socket_identity(path: Path) -> tuple[int, int] | None:
 
 
 @asynccontextmanager
-async def serve(path: Path, service: "IServable") -> AsyncIterator[Listening]:
+async def serve(path: Path, *services: "IServable") -> AsyncIterator[Listening]:
     """Raises OSError if the socket cannot be made. Only its owner can open it."""
     with short_address(path) as address, socket.socket(socket.AF_UNIX) as listener:
         with suppress(FileNotFoundError):
@@ -137,7 +137,7 @@ async def serve(path: Path, service: "IServable") -> AsyncIterator[Listening]:
         os.fchmod(listener.fileno(), 0o600)
         listener.bind(address)
         listening = Listening(path)
-        server = _Server(service)
+        server = _Server(services)
         try:
             await server.start(sock=listener)
             try:

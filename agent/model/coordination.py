@@ -9,7 +9,8 @@ DEPLOY = "nvidia.com/gpu.deploy."
 RELEASE_LABEL = f"{PREFIX}release-driver"
 EXCLUDE = f"{PREFIX}exclude"
 OUT_OF_SERVICE = f"{PREFIX}out-of-service"
-REQUEST_ANNOTATIONS = (EXCLUDE, OUT_OF_SERVICE)
+DRA_DEVICES = f"{PREFIX}dra-devices"
+REQUEST_ANNOTATIONS = (EXCLUDE, OUT_OF_SERVICE, DRA_DEVICES)
 # What operators set by hand before they replace a driver.
 _MANUAL_RECIPE = ("container-toolkit", "device-plugin")
 

@@ -51,6 +51,10 @@ class MigDevice:
     gpu_slices: int
     compute_slices: int
     engines: tuple[tuple[str, int], ...]
+    profile_id: int | None = None
+    """Of its GPU instance, as are `start` and `size`, which count memory slices."""
+    start: int = 0
+    size: int = 0
 
 
 @dataclass(frozen=True, slots=True)

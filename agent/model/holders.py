@@ -17,12 +17,16 @@ class Hold:
     container: str = ""
     mps: bool | None = None
     """Whether it was made an MPS client. Only the checkpoint tells."""
+    claim: Subject | None = None
+    """Through which the pod has it. `ids` are then UUIDs."""
 
     @property
     def devices(self) -> set[str]:
         return set(map(device_of, self.ids))
 
     def __str__(self) -> str:
+        if self.pod is None and self.claim:
+            return f"claim {self.claim.namespace}/{self.claim.name}"
         if self.pod is None:
             return "a pod that is being admitted"
         return f"pod {self.pod.namespace}/{self.pod.name}" if self.pod.name else f"pod {self.pod.uid}"

@@ -1,13 +1,14 @@
-"""MPS: one control daemon for each shared GPU, and what its clients are given."""
+"""MPS: control daemons, and what their clients are given. A daemon is named by its devices' UUIDs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from agent.model import problems
 from agent.model.findings import Finding
 from agent.model.injection import Grant, Mount
 from agent.model.paths import RUN_DIR, ContainerPath, HostPath, under
-from agent.model.roles import Role, Sharing
+from agent.model.roles import DRA_DRIVER, Role, Sharing
 
 DIRECTORY = under(RUN_DIR, "mps/v1")
 # The daemon and all of its clients must see one /dev/shm. The host's is a tmpfs of half its memory.
@@ -21,6 +22,12 @@ _CLIENT_PIPE = ContainerPath("/mps/pipe")
 class Limits:
     thread_percent: int
     memory_mib: int | None
+    more_memory_mib: tuple[int | None, ...] = ()
+    """For the further devices of a daemon that has several."""
+
+    @property
+    def by_device(self) -> list[tuple[int, int]]:
+        return [(n, mib) for n, mib in enumerate((self.memory_mib, *self.more_memory_mib)) if mib]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +37,37 @@ class MpsState:
     involved: frozenset[str] = frozenset()
     """The GPUs that have a daemon, or whose compute mode is not restored yet."""
     daemons: int = 0
+    up: Mapping[str, Limits] = field(default_factory=dict)
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """Like `up`, by the daemon's name."""
 
     def objections(self, roles: Mapping[str, Role]) -> list[Finding]:
         shared = {uuid for uuid, role in roles.items() if role.sharing is Sharing.MPS}
-        unsettled = {uuid for uuid in shared if self.serving.get(uuid) != roles[uuid]} | (
-            self.involved - shared
-        )
+        unsettled = {uuid for uuid in shared if self.serving.get(uuid) != roles[uuid]}
+        # A claim waits for its own daemon, or for the last claim's to go.
+        unsettled |= {
+            uuid for uuid in self.involved - shared if roles.get(uuid, Role()).resource != DRA_DRIVER
+        }
         return [problems.MPS_CHANGING.found(device=uuid) for uuid in sorted(unsettled)]
 
 
-def pipe_directory(uuid: str) -> HostPath:
-    return under(DIRECTORY, uuid, "pipe")
+def daemon_name(uuids: Iterable[str]) -> str:
+    return ",".join(sorted(set(uuids)))
+
+
+def devices_of(daemons: Iterable[str]) -> set[str]:
+    return {uuid for daemon in daemons for uuid in daemon.split(",")}
+
+
+def daemon_directory(daemon: str) -> HostPath:
+    """Its socket's path must be short."""
+    return under(
+        DIRECTORY, sha256(daemon.encode()).hexdigest()[:32] if "," in daemon or "/" in daemon else daemon
+    )
+
+
+def pipe_directory(daemon: str) -> HostPath:
+    return under(daemon_directory(daemon), "pipe")
 
 
 def share(held: int, replicas: int, memory_bytes: int | None) -> Limits:
@@ -52,12 +79,12 @@ def daemon_limits(role: Role, memory_bytes: int | None) -> Limits:
     return share(1 if role.one_each else role.replicas, role.replicas, memory_bytes)
 
 
-def add_client(grant: Grant, uuid: str, limits: Limits) -> None:
+def add_client(grant: Grant, daemon: str, limits: Limits) -> None:
     grant.env[PIPE_VARIABLE] = _CLIENT_PIPE
     grant.env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(limits.thread_percent)
-    if limits.memory_mib:
-        grant.env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={limits.memory_mib}M"
+    if limits.by_device:
+        grant.env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(f"{n}={mib}M" for n, mib in limits.by_device)
     grant.mounts += [
-        Mount(pipe_directory(uuid), _CLIENT_PIPE, True),
+        Mount(pipe_directory(daemon), _CLIENT_PIPE, True),
         Mount(SHM, ContainerPath("/dev/shm"), True),
     ]

@@ -52,7 +52,7 @@ class Wish:
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """The pod that an Event is about."""
+    """A pod, or a claim."""
 
     namespace: str
     name: str

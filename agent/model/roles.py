@@ -7,9 +7,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from agent.model.findings import Finding
+from agent.model.findings import Finding, GpuApi
 
 GPU_RESOURCE = "nvidia.com/gpu"
+# It stands where a resource's name does, for a GPU that claims get, with all of its MIG devices.
+DRA_DRIVER = "gpu.nvidia.com"
 REPLICA_SEPARATOR = "::"
 MAX_REPLICAS = 4096
 
@@ -18,6 +20,7 @@ class Sharing(StrEnum):
     NONE = "none"
     TIME_SLICING = "time-slicing"
     MPS = "mps"
+    MEMORY = "memory"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,8 @@ class Role:
     """A container may hold only one replica."""
     renamed: bool = False
     """Sharing has changed the resource's name."""
+    mig_on_demand: bool = False
+    """Claims decide the GPU's MIG layout, and the MIG manager does not."""
 
     def continues(self, before: "Role") -> bool:
         """Whether pods that hold the device as `before` can stay while it is offered as this."""
@@ -38,6 +43,8 @@ class Role:
         return self.sharing is not Sharing.MPS or self == before
 
     def __str__(self) -> str:
+        if self.resource == DRA_DRIVER:
+            return "DRA" + (" (shared by memory)" if self.sharing is Sharing.MEMORY else "")
         shared = f" ({self.replicas} replicas, {self.sharing})" if self.sharing is not Sharing.NONE else ""
         return self.resource + shared
 
@@ -53,3 +60,7 @@ class Roles:
 def device_of(id_: str) -> str:
     """The UUID in an ID that the kubelet uses."""
     return id_.partition(REPLICA_SEPARATOR)[0]
+
+
+def api_of(resource: str) -> GpuApi:
+    return GpuApi.DRA if resource == DRA_DRIVER else GpuApi.DEVICE_PLUGIN

@@ -57,4 +57,14 @@ def _profile(found: dict[str, Any], gpu: Gpu) -> Profile:
         suffix=PROFILE_SUFFIXES.get(found["index"], ""),
     )
     starts = tuple(sorted(start for start, _ in found["places"]))
-    return Profile(name, found["id"], found["slices"], found["most"], found["places"][0][1], starts)
+    return Profile(
+        name,
+        found["id"],
+        found["slices"],
+        found["most"],
+        found["places"][0][1],
+        starts,
+        found["memory_mib"],
+        found["multiprocessors"],
+        tuple(found["engines"].items()),
+    )

@@ -200,6 +200,9 @@ class Settings(BaseSettings):
     def of_plugin(self, name: str) -> Any:
         return getattr(self, name)
 
+    def has_on(self, plugin: str) -> bool:
+        return bool(getattr(getattr(self, plugin, None), "enabled", False))
+
     @property
     def host(self) -> Path:
         if self.host_root:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from agent.model import problems
-from agent.model.coordination import EXCLUDE
+from agent.model.coordination import DRA_DEVICES, EXCLUDE
 from agent.model.devices import Gpu, MigDevice
 from agent.model.findings import Finding
-from agent.model.roles import REPLICA_SEPARATOR, Role, Sharing
+from agent.model.problems.dra import DRA_HAS_NO_GPUS
+from agent.model.roles import DRA_DRIVER, REPLICA_SEPARATOR, Role, Sharing, api_of
 from agent.model.selector import FORMS, parse_terms, selects
 from agent.settings.core import Settings
+from agent.settings.dra import names_mig_device
+from agent.state.roles import dra_roles
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,8 @@ class Offer:
     withheld: tuple[Finding, ...] = ()
     sharing: Sharing = Sharing.NONE
     one_each: bool = False
+    parts: tuple["Offer", ...] = ()
+    """The MIG devices of a GPU that is DRA's."""
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -54,15 +59,25 @@ def derive_offers(
         if finding.withholds:
             reasons[finding.device].append(finding)
 
+    def offer(gpu: Gpu, device: Gpu | MigDevice, role: Role) -> Offer:
+        scopes, apis = dict.fromkeys((None, gpu.uuid, device.uuid)), (None, api_of(role.resource))
+        withheld = tuple(finding for scope in scopes for finding in reasons[scope] if finding.api in apis)
+        parts = gpu.mig_devices if device is gpu and role.resource == DRA_DRIVER else ()
+        return Offer(
+            device.uuid,
+            gpu.uuid,
+            gpu.numa_node,
+            role.replicas,
+            withheld,
+            role.sharing,
+            role.one_each,
+            tuple(offer(gpu, part, role) for part in parts),
+        )
+
     resources = defaultdict(list)
     for gpu, device in all_devices(gpus):
         if (role := roles.get(device.uuid)) and device.uuid in deliverable:
-            scopes = dict.fromkeys((None, gpu.uuid, device.uuid))
-            withheld = tuple(finding for scope in scopes for finding in reasons[scope])
-            offer = Offer(
-                device.uuid, gpu.uuid, gpu.numa_node, role.replicas, withheld, role.sharing, role.one_each
-            )
-            resources[role.resource].append(offer)
+            resources[role.resource].append(offer(gpu, device, role))
     return Offers({name: tuple(offers) for name, offers in resources.items()})
 
 
@@ -76,8 +91,18 @@ def objections(
     gpus: tuple[Gpu, ...], settings: Settings, annotations: Mapping[str, str]
 ) -> Iterator[Finding]:
     """The reasons to withhold that follow from the settings and the Node alone."""
-    if settings.mig_strategy == "single" and (flaw := single_strategy_flaw(gpus)):
+    for_claims = dra_roles(gpus, settings, annotations)
+    others = tuple(gpu for gpu in gpus if gpu.uuid not in for_claims)
+    if settings.mig_strategy == "single" and (flaw := single_strategy_flaw(others)):
         yield problems.MIG_LAYOUT_INVALID.found(f"The MIG strategy is `single`, but {flaw}.")
+    if settings.has_on("dra"):
+        split, complaints = read_selector(annotations, DRA_DEVICES, gpus)
+        yield from complaints
+        for part in list(filter(names_mig_device, split))[:5]:
+            message = f"The annotation {DRA_DEVICES} has the MIG device {part}, but it takes whole GPUs."
+            yield problems.ANNOTATION_IGNORED.found(message)
+        if gpus and not for_claims:
+            yield DRA_HAS_NO_GPUS.found()
     annotated, complaints = read_selector(annotations, EXCLUDE, gpus)
     yield from complaints
     for source, terms in (

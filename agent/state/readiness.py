@@ -6,15 +6,18 @@ from typing import NamedTuple
 from agent.model import problems
 from agent.model.findings import Finding, Problem, Severity, worst_first
 from agent.model.inventory import DriverState
+from agent.model.problems.dra import DRA_NEEDS_CDI
+from agent.model.roles import DRA_DRIVER
 from agent.model.text import counted
 from agent.state.roles import offerable
 from agent.state.shared import State
 
 # No GPU is on offer, and that is as it should be.
-_AS_INTENDED = (problems.NO_GPU, problems.DRIVER_RELEASING, problems.DRIVER_RELEASED, problems.GPUS_PAUSED)
+_AS_INTENDED = (problems.NO_GPU, problems.DRIVER_RELEASING, problems.DRIVER_RELEASED)
 _OBSTACLES = (
     problems.NOT_THE_ONLY_AGENT,
     problems.KUBELET_UNREACHABLE,
+    DRA_NEEDS_CDI,
     problems.PLUGIN_FAILED,
     problems.GPU_UNIDENTIFIED,
     problems.GPU_INACCESSIBLE,
@@ -44,6 +47,8 @@ def readiness(state: State) -> Readiness:
     served = sorted(frozenset[str]().union(*servers))
     if amounts := [f"{count} {name}" for name in served if (count := offers.available(name))]:
         return Readiness(True, "serving", f"On offer: {', '.join(amounts)}.")
+    if cause := _first(findings, [problems.GPUS_PAUSED]):  # only now, since the other API may be serving
+        return Readiness(True, cause.code, cause.message)
 
     # One withheld GPU is not the reason while others are only waiting for the kubelet.
     reasons = [offer.withheld for listed in offers.resources.values() for offer in listed]
@@ -53,7 +58,11 @@ def readiness(state: State) -> Readiness:
     node_wide = [finding for finding in findings if finding.withholds and finding.device is None]
     if cause := next(iter(withheld or node_wide), None) or _first(findings, _OBSTACLES):
         return Readiness(False, cause.code, f"{cause.message} {cause.fix}")
-    if snapshot.gpus and not any(offerable(snapshot.gpus, state.settings.current)):
+    if (
+        snapshot.gpus
+        and DRA_DRIVER not in offers.resources
+        and not any(offerable(snapshot.gpus, state.settings.current))
+    ):
         return Readiness(
             False, "no-devices", f"None of {counted(len(snapshot.gpus), 'GPU')} has a device to offer."
         )

@@ -1,14 +1,15 @@
 """Which role the settings give each device. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from agent.model import problems
+from agent.model.coordination import DRA_DEVICES
 from agent.model.devices import Gpu, MigDevice
 from agent.model.findings import Finding
-from agent.model.roles import GPU_RESOURCE, Role, Sharing
-from agent.model.selector import is_product, matches, selects
+from agent.model.roles import DRA_DRIVER, GPU_RESOURCE, Role, Sharing
+from agent.model.selector import is_product, matches, parse_terms, selects
 from agent.settings.core import Settings
 from agent.settings.sharing import MAX_MPS_REPLICAS, SharingBlock, SharingRule
 
@@ -38,7 +39,21 @@ def offerable(gpus: tuple[Gpu, ...], settings: Settings) -> Iterator[tuple[Gpu, 
             yield from ((gpu, device) for device in gpu.mig_devices)
 
 
-def assign_roles(gpus: tuple[Gpu, ...], settings: Settings) -> Assignment:
+def dra_roles(gpus: tuple[Gpu, ...], settings: Settings, annotations: Mapping[str, str]) -> dict[str, Role]:
+    """The GPUs that DRA gets. The device plugin has the rest."""
+    if not settings.has_on("dra"):
+        return {}
+    dra = settings.of_plugin("dra")
+    if settings.has_on("device_plugin"):
+        terms = parse_terms(annotations[DRA_DEVICES])[0] if DRA_DEVICES in annotations else dra.devices
+        gpus = tuple(gpu for gpu in gpus if selects(terms, gpu, gpu))
+    sharing = Sharing.MEMORY if dra.share_memory else Sharing.NONE
+    return {gpu.uuid: Role(DRA_DRIVER, sharing, mig_on_demand=dra.dynamic_mig) for gpu in gpus}
+
+
+def assign_roles(
+    gpus: tuple[Gpu, ...], settings: Settings, annotations: Mapping[str, str] | None = None
+) -> Assignment:
     rules = [
         _Rule(f"sharing.{key}.resources[{n}]", sharing, block, rule)
         for key, sharing, block in (
@@ -48,10 +63,10 @@ def assign_roles(gpus: tuple[Gpu, ...], settings: Settings) -> Assignment:
         if block
         for n, rule in enumerate(block.resources)
     ]
-    roles: dict[str, Role] = {}
+    roles = dra_roles(gpus, settings, annotations or {})
     flaws = []
     counted, ids = Counter[str](), Counter[str]()
-    for gpu, device in offerable(gpus, settings):
+    for gpu, device in offerable(tuple(gpu for gpu in gpus if gpu.uuid not in roles), settings):
         name, places = _name(gpu, device, settings)
         mine = [entry for entry in rules if entry.rule.name == name]
         chosen = [

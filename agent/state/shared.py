@@ -2,6 +2,7 @@
 
 from agent.metrics import Registry
 from agent.model import problems
+from agent.model.claims import Claims, Exposed
 from agent.model.coordination import Coordination, Requests, read_coordination
 from agent.model.health import ErrorCounts
 from agent.model.holders import Holders
@@ -31,6 +32,8 @@ class State:
         """None until the runtime has been asked."""
         self.delivery = Cell(self.bus, Delivery())
         self.holders = Cell(self.bus, Holders())
+        self.claims = Cell(self.bus, Claims())
+        self.exposed = Cell(self.bus, Exposed())
         self.roles = Cell(self.bus, Roles())
         self.mps = Cell(self.bus, MpsState())
         self.errors = Cell(self.bus, ErrorCounts())

@@ -48,6 +48,9 @@ class Profile:
     most: Annotated[int, Field(ge=0, le=16)]
     size: _Count
     starts: Annotated[tuple[_Start, ...], Field(max_length=16)]
+    memory_mib: int = 0
+    multiprocessors: int = 0
+    engines: tuple[tuple[str, int], ...] = ()
 
     @property
     def has_media(self) -> bool:

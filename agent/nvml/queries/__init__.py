@@ -9,6 +9,7 @@ from agent.nvml.queries import health, inventory, mig, telemetry, usage
 
 # These take a handle, and are reached through `checked`.
 _ON_A_GPU: dict[str, Callable[..., Any]] = {
+    "traits": inventory.traits,
     "health": health.health,
     "telemetry": telemetry.telemetry,
     "peer_status": telemetry.peer_status,

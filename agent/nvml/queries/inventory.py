@@ -56,6 +56,14 @@ def gpu(index: int) -> dict[str, Any]:
     }
 
 
+def traits(handle: Any) -> dict[str, int | None]:
+    return {
+        "brand": optional(pynvml.nvmlDeviceGetBrand, handle),
+        "architecture": optional(pynvml.nvmlDeviceGetArchitecture, handle),
+        "addressing_mode": optional(pynvml.nvmlDeviceGetAddressingMode, handle),
+    }
+
+
 def links(index: int, peers: list[int]) -> dict[str, Any]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     up = list(_nvlinks_up(handle))
@@ -122,6 +130,9 @@ def _mig_device(parent: Any, index: int, profiles_by_id: dict[int, int]) -> dict
         "gpu_instance": instance_id,
         "compute_instance": pynvml.nvmlDeviceGetComputeInstanceId(handle),
         "profile_index": profiles_by_id.get(info.profileId) if info else None,
+        "profile_id": info.profileId if info else None,
+        "start": info.placement.start if info else 0,
+        "size": info.placement.size if info else 0,
         "memory_mib": attributes.memorySizeMB,
         "multiprocessors": attributes.multiprocessorCount,
         "gpu_slices": attributes.gpuInstanceSliceCount,

@@ -11,6 +11,9 @@ from agent.nvml.queries.calls import UNSUPPORTED, unless
 # The GPU lacks that profile, or the driver is older than it.
 _NO_SUCH_PROFILE = frozenset({nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_INVALID_ARGUMENT})
 _MOST = 64
+_ENGINES = {"copy": "copyEngineCount"} | {
+    name: f"{name}Count" for name in ("decoder", "encoder", "jpeg", "ofa")
+}
 
 
 def mig_state(handle: Any) -> dict[str, Any]:
@@ -32,6 +35,8 @@ def mig_state(handle: Any) -> dict[str, Any]:
                     "slices": info.sliceCount,
                     "most": info.instanceCount,
                     "memory_mib": info.memorySizeMB,
+                    "multiprocessors": info.multiprocessorCount,
+                    "engines": {name: getattr(info, field) for name, field in _ENGINES.items()},
                     "places": [(place.start, place.size) for place in places],
                 }
             )

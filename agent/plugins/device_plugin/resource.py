@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from agent.kubelet.device_plugin import Listed, RefusedError
 from agent.model import mps
+from agent.model.findings import GpuApi
 from agent.model.injection import TOOLKIT_STRATEGIES, Grant, Mount
 from agent.model.roles import Sharing
 from agent.plugin import Context, Offers
@@ -69,6 +70,7 @@ class Resource:
         offers = [by_id[id_] for id_ in dict.fromkeys(ids)]
         uuids = list(dict.fromkeys(offer.uuid for offer in offers))
         self._check_sharing(offers, uuids)
+        self._check_claims({offer.gpu_uuid for offer in offers})
         delivery = self._context.state.delivery.current
         settings = self._context.state.settings.current.injection
         grant = make_grant(delivery, settings, uuids)
@@ -92,6 +94,11 @@ class Resource:
                 f"no single GPU has {len(offers)} free replicas of {self.name}, "
                 "and a container can be an MPS client of only one."
             )
+
+    def _check_claims(self, uuids: set[str]) -> None:
+        for gpu in self._context.inventory.gpus:
+            if gpu.uuid in uuids and (rivals := self._context.ledger.rivals(gpu, GpuApi.DEVICE_PLUGIN)):
+                raise RefusedError(f"GPU {gpu.index} is held through a claim, by {rivals[0]}.")
 
     async def _lists(self, changes: Subscription) -> AsyncIterator[Sequence[Listed]]:
         sent = None

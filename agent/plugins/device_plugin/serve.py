@@ -5,6 +5,7 @@ from functools import partial
 import anyio
 
 from agent.host.notify import watch_directory
+from agent.model.roles import DRA_DRIVER
 from agent.plugin import Context, Offers
 from agent.plugins.device_plugin.endpoint import (
     Endpoint,
@@ -33,11 +34,11 @@ async def serve_resources(context: Context[DevicePluginSettings]) -> None:
         with context.bus.subscribe(Offers) as changes:
             while True:
                 await changes.wait(_LINGER_SECONDS if gone_since else None)
-                now, offered = anyio.current_time(), context.offers.resources
-                for name in offered.keys() - endpoints.keys():
+                now, offered = anyio.current_time(), context.offers.resources.keys() - {DRA_DRIVER}
+                for name in offered - endpoints.keys():
                     endpoints[name] = Endpoint(context, name, announce)
                     tasks.start_soon(endpoints[name].run)
-                gone_since = {name: gone_since.get(name, now) for name in endpoints.keys() - offered.keys()}
+                gone_since = {name: gone_since.get(name, now) for name in endpoints.keys() - offered}
                 for name, since in gone_since.items():
                     if now - since >= _LINGER_SECONDS:
                         await endpoints.pop(name).stop()

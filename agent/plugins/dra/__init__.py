@@ -1,8 +1,8 @@
 """Offers GPUs to claims, as the DRA driver `gpu.nvidia.com`."""
 
-import anyio
-
 from agent.plugin import Plugin
+from agent.plugins.dra.serve import serve_claims
 from agent.settings.dra import DraSettings
 
-plugin = Plugin("dra", DraSettings, lambda _: anyio.sleep_forever(), serves_devices=True)
+# No `paused_by`: it pauses itself, since pods cannot end unless their claims are unprepared.
+plugin = Plugin("dra", DraSettings, serve_claims, serves_devices=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from agent.model.devices import Gpu, MigDevice
 from agent.model.inventory import Snapshot
 from agent.model.node import PREFIX, label_value
-from agent.model.roles import Role, Sharing
+from agent.model.roles import DRA_DRIVER, Role, Sharing
 from agent.plugins.labeller.machine import Machine
 from agent.settings.core import Settings
 from agent.state.offers import single_strategy_flaw
@@ -51,6 +51,7 @@ def describe(
     if snapshot.driver is None or not gpus:
         return {}
     roles = assign_roles(gpus, settings).roles | dict(in_force or {})
+    roles = {uuid: role for uuid, role in roles.items() if role.resource != DRA_DRIVER}
     labels = {
         "mps.capable": settings.sharing.mps is not None,
         **_versions(snapshot.driver.version, snapshot.cuda_version),
@@ -150,7 +151,9 @@ def _by_profile(gpus: Sequence[Gpu]) -> Iterator[tuple[str, list[tuple[Gpu, MigD
 def _instances(profile: str, instances: list[tuple[Gpu, MigDevice]], roles: Mapping[str, Role]) -> Labels:
     gpu, device = min(instances, key=lambda pair: pair[0].name)
     return {
-        **_shared_as(gpu.name, f"-MIG-{profile}", (roles[each.uuid] for _, each in instances)),
+        **_shared_as(
+            gpu.name, f"-MIG-{profile}", (roles[each.uuid] for _, each in instances if each.uuid in roles)
+        ),
         "count": len(instances),
         "memory": device.memory_mib,
         "multiprocessors": device.multiprocessors,

@@ -106,7 +106,14 @@ def _entities(
 def pod_labels(hold: Hold | None) -> dict[str, str]:
     if hold is None or hold.pod is None:
         return {}
-    return {"container": hold.container, "namespace": hold.pod.namespace, "pod": hold.pod.name}
+    pod = {"container": hold.container, "namespace": hold.pod.namespace, "pod": hold.pod.name}
+    if claim := hold.claim:
+        pod |= {
+            "dra_claim_name": claim.name,
+            "dra_claim_namespace": claim.namespace,
+            "dra_driver_name": hold.resource,
+        }
+    return pod
 
 
 def _worked_out(

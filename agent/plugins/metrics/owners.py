@@ -34,7 +34,11 @@ class Owners:
         if not uid:
             return Unowned.STRAY if cgroup and (self._answered or not ids) else Unowned.UNKNOWN
         for hold in holds:
-            if hold.pod and hold.pod.uid == uid and (container is None or hold.container == container.name):
+            if (
+                hold.pod
+                and hold.pod.uid == uid
+                and (container is None or hold.container in ("", container.name))
+            ):
                 return hold
         return Unowned.STRAY if all(hold.pod and hold.pod.uid for hold in holds) else Unowned.UNKNOWN
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from agent.model import problems
 from agent.model.devices import Gpu
 from agent.plugin import Context, Snapshot
+from agent.services.mig.handover import left_to_claims
 from agent.settings.mig import MigSettings
 
 
@@ -30,6 +31,8 @@ class Gate:
 
     def let_pass(self, gpus: tuple[Gpu, ...]) -> None:
         self.passed = gpus
+        spared = left_to_claims(self._context.state)
+        gpus += tuple(gpu for gpu in self._context.inventory.gpus if gpu.uuid in spared)
         modes = {(gpu.uuid, gpu.mig_enabled) for gpu in gpus}
         known = {device.uuid for gpu in gpus for device in gpu.mig_devices}
         vetted = [gpu for gpu in self._context.inventory.gpus if (gpu.uuid, gpu.mig_enabled) in modes]

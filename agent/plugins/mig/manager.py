@@ -17,6 +17,7 @@ from agent.plugins.mig.cluster import Cluster
 from agent.plugins.mig.gate import Gate
 from agent.services.mig.audience import Outcome, Stage
 from agent.services.mig.control import Caller, listen
+from agent.services.mig.handover import left_to_claims
 from agent.services.mig.journal import Change, Order
 from agent.services.mig.procedure import Procedure
 from agent.settings.core import Settings
@@ -188,7 +189,8 @@ class _Manager:
         self._changes.wake()
 
     def _shape(self, gpus: tuple[Gpu, ...]) -> object:
-        layouts = [(gpu.uuid, gpu.mig_enabled, gpu.mig_devices) for gpu in gpus]
+        spared = left_to_claims(self._context.state)
+        layouts = [(gpu.uuid, gpu.mig_enabled, gpu.mig_devices) for gpu in gpus if gpu.uuid not in spared]
         return layouts, {finding.device for finding in self._context.inventory.findings}
 
     def _lapsed(self) -> Order | None:

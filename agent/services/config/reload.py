@@ -92,7 +92,7 @@ class Configuration:
             self._refuse(state, str(error))
             return
         gpus = state.inventory.current.gpus
-        flaws = assign_roles(gpus, loaded.settings).flaws
+        flaws = assign_roles(gpus, loaded.settings, state.requests.current.annotations).flaws
         if flaws and self._last_good and self._last_good.config != wanted:
             self._refuse(
                 state, f"{_line_of(flaws[0], loaded) or wanted.name}: {flaws[0].message} {flaws[0].fix}"

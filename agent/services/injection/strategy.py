@@ -61,6 +61,11 @@ def refusals(
     return {each: objection for each, objection in found.items() if objection and all(found.values())}
 
 
+def cdi_objection(settings: InjectionSettings, runtime: Runtime) -> Objection | None:
+    """Why a claim's devices are known not to reach a container. The kubelet has only one way to pass them."""
+    return _objection(Strategy.CDI_CRI, CDI_STRATEGIES, settings, runtime) if settings.check_runtime else None
+
+
 def cdi_directory(settings: InjectionSettings, runtime: Runtime) -> HostPath:
     return settings.cdi_dir or (
         _USUAL_CDI_DIR if _runtime_reads(_USUAL_CDI_DIR, runtime) else runtime.cdi_dirs[-1]

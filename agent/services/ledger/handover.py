@@ -1,6 +1,6 @@
-"""Changes a device's name or sharing mode without ever giving it to two owners.
+"""Changes a device's name, sharing mode or API without ever giving it to two owners.
 
-The device is withheld; the Node shows that; its holders are checked again; only then does it switch.
+The device is withheld; the scheduler sees that; its holders are checked again; only then does it switch.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,14 @@ from agent.host.store import Store
 from agent.host.tree import Host
 from agent.log import Log
 from agent.model import problems
+from agent.model.claims import Exposed
+from agent.model.coordination import Requests
 from agent.model.devices import Gpu, MigDevice
 from agent.model.findings import Finding
 from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import NodeView
-from agent.model.roles import REPLICA_SEPARATOR, Role, Roles, Sharing, device_of
+from agent.model.roles import DRA_DRIVER, REPLICA_SEPARATOR, Role, Roles, Sharing, device_of
 from agent.services.ledger.ledger import Ledger
 from agent.settings.core import Settings
 from agent.state.board import Findings
@@ -46,7 +48,9 @@ class Handover:
 
     async def run(self) -> None:
         self._roles = dict(self._store.load() or {})
-        with self._state.bus.subscribe(Snapshot, Settings, Holders, NodeView, Findings) as changes:
+        with self._state.bus.subscribe(
+            Snapshot, Settings, Holders, NodeView, Findings, Requests, Exposed
+        ) as changes:
             while True:
                 young = any(anyio.current_time() - since < 1 for since in self._withheld_since.values())
                 await changes.wait(
@@ -60,7 +64,8 @@ class Handover:
     async def _step(self) -> None:
         state = self._state
         gpus, settings, began = state.inventory.current.gpus, state.settings.current, anyio.current_time()
-        wanted, flaws = assign_roles(gpus, settings)
+        requests = state.requests.current
+        wanted, flaws = assign_roles(gpus, settings, requests.annotations)
         devices = {device.uuid: (gpu, device) for gpu, device in all_devices(gpus)}
         roles = {uuid: role for uuid, role in self._roles.items() if uuid in devices}
         for uuid, role in wanted.items():
@@ -69,16 +74,18 @@ class Handover:
         changing = [uuid for uuid in roles if roles[uuid] != wanted.get(uuid)]
 
         # One that has not been on offer since the agent started can switch before it is first listed.
+        # Slices outlast the agent, though.
         due = [
             uuid
             for uuid in changing
-            if uuid not in self._on_offer or self._is_shown(uuid, roles[uuid], began)
+            if (uuid not in self._on_offer and roles[uuid].resource != DRA_DRIVER)
+            or self._is_shown(uuid, roles[uuid], began)
         ]
         holders = state.holders.current
         contested = self._withheld_since.keys() - changing
         if due or contested or wanted.keys() - state.roles.current.by_uuid.keys():
             holders = await self._ledger.refresh(processes=bool(due))
-            if state.settings.current is not settings:
+            if state.settings.current is not settings or state.requests.current is not requests:
                 return
 
         findings = list(flaws)
@@ -113,7 +120,8 @@ class Handover:
     def _withhold_split_gpus(self) -> None:
         """At once: until the next step, a GPU that has just been split still has its role as a whole."""
         state, roles = self._state, self._state.roles.current
-        whole = roles.by_uuid.keys() - {finding.device for finding in roles.findings}
+        whole = {uuid for uuid, role in roles.by_uuid.items() if role.resource != DRA_DRIVER}
+        whole -= {finding.device for finding in roles.findings}
         split = [gpu for gpu in state.inventory.current.gpus if gpu.mig_enabled and gpu.uuid in whole]
         state.findings.report(
             "handover/split",
@@ -129,11 +137,17 @@ class Handover:
 
 
 def is_shown(state: State, resource: str, waited: float) -> bool:
-    """Whether the Node has caught up with what was withheld `waited` seconds ago."""
-    node = state.node.current
-    # The API server writes 8000 as 8k.
-    allocatable = node.allocatable.get(resource, "0").replace("k", "000") if node else "0"
-    shown = allocatable.isdecimal() and int(allocatable) <= state.offers.current.available(resource)
+    """Whether the scheduler has caught up with what was withheld `waited` seconds ago."""
+    if resource == DRA_DRIVER:
+        gpus = state.offers.current.resources.get(resource, ())
+        withheld = {offer.uuid for gpu in gpus for offer in (gpu, *gpu.parts) if offer.withheld}
+        known = state.claims.current.complete or not state.settings.current.has_on("dra")
+        shown = known and not withheld & state.exposed.current.uuids
+    else:
+        node = state.node.current
+        # The API server writes 8000 as 8k.
+        allocatable = node.allocatable.get(resource, "0").replace("k", "000") if node else "0"
+        shown = allocatable.isdecimal() and int(allocatable) <= state.offers.current.available(resource)
     return waited >= _SETTLE_SECONDS and (shown or waited > _NODE_SECONDS)
 
 
@@ -145,6 +159,8 @@ def _overlapping(gpu: Gpu, device: Gpu | MigDevice) -> set[str]:
 def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> Iterator[str]:
     near, shared = _overlapping(gpu, device), role.sharing is not Sharing.NONE
     for hold in holders.holds:
+        if hold.resource == role.resource == DRA_DRIVER:
+            continue
         forms = {
             (hold.resource, device_of(id_), REPLICA_SEPARATOR in id_)
             for id_ in hold.ids

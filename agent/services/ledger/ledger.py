@@ -18,11 +18,17 @@ from agent.kubelet import checkpoint
 from agent.kubelet.cri import Sandbox, list_sandboxes
 from agent.kubelet.pod_resources import list_holds
 from agent.kubelet.sockets import CallError
+from agent.model.claims import Claim, Claims
+from agent.model.devices import Gpu
+from agent.model.findings import GpuApi
 from agent.model.holders import Hold, Holders, Process
 from agent.model.inventory import Snapshot
+from agent.model.node import Subject
 from agent.model.paths import HostPath, under
+from agent.model.roles import DRA_DRIVER, api_of
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
+from agent.services.ledger.claims import ClaimBook, claim_holds
 from agent.state.shared import State
 
 # By then the kubelet has written an allocation down, and made its pod's directory.
@@ -49,6 +55,7 @@ class Ledger:
         self._stored = self._store.load() or frozenset()
         self._remembered = dict.fromkeys(self._stored, -inf)
         self._live: set[Hold] = set()
+        self.claims = ClaimBook(host, state.claims, None if read_only else state.findings.report)
 
     def note(self, resource: str, ids: frozenset[str]) -> None:
         """An Allocate call is being answered."""
@@ -58,14 +65,38 @@ class Ledger:
         self._recent.pop(hold := Hold(resource, ids), None)
         self._recent[hold] = now
 
+    def rivals(self, gpu: Gpu, api: GpuApi) -> list[str]:
+        """Who has part of `gpu` through the other API, going by what is known without asking."""
+        devices = {gpu.uuid, *(device.uuid for device in gpu.mig_devices)}
+        holds = [*self._state.holders.current.holds]
+        if api is GpuApi.DRA:
+            holds += self._recent_holds()
+        else:
+            holds += self._of_claims([], {})
+        return sorted(
+            {str(hold) for hold in holds if api_of(hold.resource) is not api and hold.devices & devices}
+        )
+
+    async def is_running(self, claim: Claim) -> bool:
+        """Whether a pod may still use it. The API server forgets a force-deleted pod before it has ended."""
+        blind: list[tuple[str | None, str]] = []
+        listed, sandboxes = await self._pod_resources(blind), await self._sandboxes()
+        return (
+            bool(blind)
+            or any(hold.claim == Subject(claim.namespace, claim.name) for hold in listed)
+            or any(sandboxes[pod.uid].ready for pod in claim.pods if pod.uid and pod.uid in sandboxes)
+        )
+
     async def run(self) -> None:
         wake = partial(self._state.bus.publish, _Outdated())
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(partial(watch_directory, self._directory, wake, suffix=checkpoint.FILE_NAME))
-            with self._state.bus.subscribe(_Outdated, Snapshot) as changes:
+            with self._state.bus.subscribe(_Outdated, Snapshot, Claims) as changes:
                 seen, due = None, 0.0
-                async for _ in changes:
-                    entry = self._host.entry(self._checkpoint())
+                async for events in changes:
+                    if any(isinstance(event, Claims) for event in events):
+                        await anyio.sleep(_SETTLE_SECONDS)  # until the kubelet has had its answer
+                    entry = (self._host.entry(self._checkpoint()), self._state.claims.current)
                     if self._state.inventory.current.gpus and (entry != seen or anyio.current_time() > due):
                         seen, due = entry, anyio.current_time() + _REFRESH_SECONDS - 1
                         await self.refresh()
@@ -78,19 +109,42 @@ class Ledger:
             blind: list[tuple[str | None, str]] = []
             listed = await self._pod_resources(blind)
             recorded = await self._checkpointed(blind)
-            sandboxes = await self._sandboxes() if recorded or self._remembered else {}
+            claimed = [hold for hold in listed if hold.resource == DRA_DRIVER]
+            sandboxes = (
+                await self._sandboxes()
+                if recorded or self._remembered or claimed or self._state.claims.current.by_uid
+                else {}
+            )
             self._follow(recorded, sandboxes)
-            holds = _merged(listed, [_named(hold, sandboxes) for hold in self._live])
+            holds = _merged(list(filter(_is_ours, listed)), [_named(hold, sandboxes) for hold in self._live])
             known = {Hold(hold.resource, hold.ids) for hold in holds}
-            since = anyio.current_time() - _RECENT_SECONDS
-            holds += [hold for hold, when in self._recent.items() if when > since and hold not in known]
+            holds += [hold for hold in self._recent_holds() if hold not in known]
+            holds += self._of_claims(claimed, sandboxes)
+            if self.claims.has_gaps and self._state.settings.current.has_on("dra"):
+                blind.append((None, "a claim's record is damaged, and the API server has not been asked yet"))
 
             before = self._state.holders.current
             if running is None:
                 running, unasked = list(before.processes), [entry for entry in before.blind_to if entry[0]]
-            ours = sorted(filter(_is_ours, holds), key=repr)
+            ours = sorted(holds, key=repr)
             self._state.holders.set(holders := Holders(tuple(ours), tuple(running), (*blind, *unasked)))
             return holders
+
+    def _recent_holds(self) -> list[Hold]:
+        since = anyio.current_time() - _RECENT_SECONDS
+        return [hold for hold, when in self._recent.items() if when > since]
+
+    def _of_claims(self, listed: list[Hold], sandboxes: dict[str, Sandbox]) -> list[Hold]:
+        claims = self._state.claims.current.by_uid
+        if not self._state.settings.current.has_on("dra"):  # nobody is there to hear that one has ended
+            claims = {
+                uid: claim
+                for uid, claim in claims.items()
+                if any(self._is_live(Hold("", frozenset(), pod), False, sandboxes) for pod in claim.pods)
+            }
+        pods = {replace(box.pod, uid=None): box.pod for box in sandboxes.values() if box.ready}
+        holds = claim_holds(claims, listed, self._state.inventory.current.gpus)
+        return [replace(hold, pod=pods.get(hold.pod, hold.pod)) if hold.pod else hold for hold in holds]
 
     def _follow(self, recorded: set[Hold], sandboxes: dict[str, Sandbox]) -> None:
         """Works out which of the checkpoint's entries, past and present, have a pod."""

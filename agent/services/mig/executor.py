@@ -61,13 +61,20 @@ class Executor:
                 failures[uuid] = error
         return failures
 
-    async def _reach(self, uuid: str, target: Layout, untouched: tuple[str, ...]) -> None:
+    async def amend(self, uuid: str, change: Callable[[Layout], Layout]) -> None:
+        """`change` is applied to the layout that is found, so what it does not name stays as it is."""
+        await self._reach(uuid, change, ())
+
+    async def _reach(
+        self, uuid: str, goal: Layout | Callable[[Layout], Layout], untouched: tuple[str, ...]
+    ) -> None:
         doing = "read its layout"
         try:
             for _ in range(_ROUNDS):
                 gpu = _find(self._driver.snapshot, uuid)
                 # Among compute instances that are alike, these are the ones that stay.
                 state = await read_mig(self._nvml, gpu, {*untouched, *self._held})
+                target = goal if isinstance(goal, Layout) else goal(state.layout)
                 if not (steps := steps_between(state, target)):
                     return
                 self._spare_holders(gpu, steps)

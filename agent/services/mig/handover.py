@@ -5,18 +5,31 @@ from collections.abc import Iterator, Mapping
 from agent.model import problems
 from agent.model.devices import Gpu
 from agent.model.holders import Hold
+from agent.model.roles import DRA_DRIVER, Role
 from agent.services.ledger.handover import is_shown
 from agent.services.mig.journal import GpuChange
+from agent.state.roles import dra_roles
 from agent.state.shared import State
 
 Plan = Mapping[str, GpuChange]
+
+
+def left_to_claims(state: State) -> set[str]:
+    """The GPUs whose layout is DRA's, or is about to be."""
+    wanted = dra_roles(
+        state.inventory.current.gpus, state.settings.current, state.requests.current.annotations
+    )
+    roles = [*wanted.items(), *state.roles.current.by_uuid.items()]
+    return {uuid for uuid, role in roles if role.mig_on_demand}
 
 
 def to_withhold(state: State, plan: Plan) -> set[str]:
     devices = set[str]()
     for gpu, touched in _touched(state, plan):
         # Withholding a GPU withholds all of its MIG devices, the untouched ones too.
-        whole = not plan[gpu.uuid].untouched or state.settings.current.mig_strategy == "none"
+        for_claims = state.roles.current.by_uuid.get(gpu.uuid, Role()).resource == DRA_DRIVER
+        offered_whole = state.settings.current.mig_strategy == "none" and not for_claims
+        whole = offered_whole or not plan[gpu.uuid].untouched
         devices |= {gpu.uuid} if whole else touched - {gpu.uuid}
     return devices
 

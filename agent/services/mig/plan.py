@@ -1,5 +1,6 @@
 """From an order to a plan for the whole node, before anything is touched."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from agent.errors import UsageError
@@ -34,13 +35,17 @@ async def read_node(nvml: Nvml, gpus: tuple[Gpu, ...], holders: Holders, known: 
     return Reading(known.complete(reading.states), reading.unreadable)
 
 
-def plan_node(order: Order, states: list[MigState]) -> dict[str, GpuChange]:
+def plan_node(order: Order, states: list[MigState], spared: Container[str] = ()) -> dict[str, GpuChange]:
     """By UUID, for the GPUs that must change. Raises UsageError."""
     wanted = choose(configs_for(order.file, states), order.name, states)
     changes = {}
     for state in states:
         try:
-            target = plan_layout(state, wanted[state.uuid]) if state.uuid in wanted else None
+            target = (
+                plan_layout(state, wanted[state.uuid])
+                if state.uuid in wanted and state.uuid not in spared
+                else None
+            )
         except UnfitError as error:
             raise UsageError(
                 f"{order.name} does not fit GPU {state.index} ({state.name}): {error}."

@@ -14,6 +14,7 @@ from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import NodeView
 from agent.model.paths import BOOT_ID
+from agent.model.text import counted
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.ledger.ledger import Ledger
 from agent.services.mig import handover
@@ -86,6 +87,9 @@ class Procedure:
             self.remember(change=None)  # what a failed rollback left is what is wanted now
             self.withhold_unfinished()
             outcome = _success(order.name, None)
+        if outcome.stage is Stage.SUCCESS and (spared := len(handover.left_to_claims(self._state))):
+            reason = f"{outcome.reason} That leaves out {counted(spared, 'GPU')}, whose layout claims decide."
+            outcome = outcome._replace(reason=reason)
         if outcome.stage is Stage.SUCCESS and unreadable:
             reason = f"{' '.join(unreadable)} Any other GPU has {order.name}."
             return Outcome(Stage.FAILED, reason, outcome.seconds, may_pass=True)
@@ -129,7 +133,8 @@ class Procedure:
                 if planned_on != self._premises():
                     planned_on = self._premises()
                     reading = await read_node(self._driver.nvml, gpus, state.holders.current, self._profiles)
-                    plan = plan_node(order, reading.states) if reading.states else {}
+                    spared = handover.left_to_claims(state)
+                    plan = plan_node(order, reading.states, spared) if reading.states else {}
                     continue
                 if not plan:
                     audience.judged(gpus)
@@ -159,7 +164,8 @@ class Procedure:
         return None
 
     def _premises(self) -> object:
-        return self._state.inventory.current.gpus, self._state.holders.current.devices
+        state = self._state
+        return state.inventory.current.gpus, state.holders.current.devices, handover.left_to_claims(state)
 
     async def _obstacle(self, plan: handover.Plan, shown: bool, audience: Audience) -> str | None:
         holders = handover.name_holders(self._state, plan)

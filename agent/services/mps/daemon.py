@@ -10,7 +10,7 @@ from agent.host.tree import Host
 from agent.host.writer import HostWriter
 from agent.log import Log
 from agent.model.backoff import Backoff
-from agent.model.mps import CONTROL_PROGRAM, DIRECTORY, Limits, pipe_directory
+from agent.model.mps import CONTROL_PROGRAM, DIRECTORY, Limits, daemon_directory, pipe_directory
 from agent.model.paths import under
 from agent.services.mps.orders import DaemonStatus
 
@@ -71,7 +71,7 @@ class Daemon:
         writer, pipe, logs = (
             HostWriter(self._host),
             pipe_directory(self._uuid),
-            under(DIRECTORY, self._uuid, "log"),
+            under(daemon_directory(self._uuid), "log"),
         )
         for directory in (pipe, logs):
             writer.directory(directory)
@@ -102,8 +102,8 @@ class Daemon:
         while limits := self.limits:
             if self.status.limits != limits:
                 await self._command(f"set_default_active_thread_percentage {limits.thread_percent}")
-                if limits.memory_mib:
-                    await self._command(f"set_default_device_pinned_mem_limit 0 {limits.memory_mib}M")
+                for number, mib in limits.by_device:
+                    await self._command(f"set_default_device_pinned_mem_limit {number} {mib}M")
                 self.status = DaemonStatus(limits)
                 log.info(
                     "The MPS daemon is up",

@@ -9,17 +9,18 @@ from anyio.abc import TaskGroup
 from agent.host.store import Store
 from agent.host.tree import Host
 from agent.model import problems
+from agent.model.claims import Claims
 from agent.model.devices import Gpu
 from agent.model.driver import Capability, Driver
-from agent.model.findings import Finding
 from agent.model.inventory import DriverState, Snapshot
-from agent.model.mps import CONTROL_PROGRAM, MpsState, daemon_limits
-from agent.model.roles import Role, Roles, Sharing
+from agent.model.mps import CONTROL_PROGRAM, Limits, MpsState, daemon_limits, devices_of
+from agent.model.roles import DRA_DRIVER, Role, Roles, Sharing
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
 from agent.services.mps.keeper import keep_daemons, keeper_runs
 from agent.services.mps.orders import DaemonStatus, Orders, orders_file, status_file
 from agent.state.board import Findings
+from agent.state.offers import all_devices
 from agent.state.shared import State
 
 _EXCLUSIVE_PROCESS = 3
@@ -49,21 +50,22 @@ class MpsManager:
         self._modes, self._keeping = dict(self._store.load() or {}), False
         ordered = self._orders.load() or Orders()
         async with anyio.create_task_group() as tasks:
-            with self._state.bus.subscribe(Snapshot, Roles, Findings) as changes:
+            with self._state.bus.subscribe(Snapshot, Roles, Findings, Claims) as changes:
                 while True:
                     snapshot, roles = self._state.inventory.current, self._state.roles.current.by_uuid
                     shared, statuses = self._shared(), self._statuses()
+                    wanted = self._wanted(snapshot.gpus, shared, ordered)
                     if snapshot.driver and roles:
-                        await self._set_modes(snapshot.gpus, shared, statuses)
-                        ordered = self._orders_for(snapshot, snapshot.driver, shared)
+                        await self._set_modes(snapshot.gpus, devices_of(wanted), devices_of(statuses))
+                        ordered = self._orders_for(snapshot, snapshot.driver, wanted)
                     elif snapshot.state not in (DriverState.STARTING, DriverState.READY):
                         ordered, self._checked = Orders(), {}
                     # Otherwise the agent is just starting, and the daemons must not notice.
-                    busy = bool(shared or statuses or any(gpu.uuid in self._modes for gpu in snapshot.gpus))
+                    busy = bool(wanted or statuses or any(gpu.uuid in self._modes for gpu in snapshot.gpus))
                     if busy or self._host.resolve(self._orders.path):
                         self._orders.save(ordered)
                         self._keep_if_nobody_does(tasks, ordered)
-                    settled = self._publish(snapshot, shared, ordered, statuses)
+                    settled = self._publish(snapshot, shared, wanted, ordered, statuses)
                     await changes.wait(
                         (_SETTLED_POLL_SECONDS if settled else _POLL_SECONDS) if busy else None
                     )
@@ -78,6 +80,23 @@ class MpsManager:
             if role.sharing is Sharing.MPS and uuid not in held
         }
 
+    def _wanted(
+        self, gpus: tuple[Gpu, ...], shared: Mapping[str, Role], ordered: Orders
+    ) -> dict[str, Limits]:
+        claims, roles = self._state.claims.current, self._state.roles.current.by_uuid
+        wanted = {name: limits for claim in claims.prepared for name, limits in claim.daemons.items()}
+        if not claims.complete:  # a record may be lost, and its daemon have clients
+            wanted = ordered.daemons | wanted
+        for_claims = {
+            device.uuid
+            for gpu, device in all_devices(gpus)
+            if roles.get(gpu.uuid, Role()).resource == DRA_DRIVER
+        }
+        wanted = {name: limits for name, limits in wanted.items() if devices_of([name]) <= for_claims}
+        return wanted | {
+            gpu.uuid: daemon_limits(shared[gpu.uuid], gpu.memory_bytes) for gpu in gpus if gpu.uuid in shared
+        }
+
     def _statuses(self) -> dict[str, DaemonStatus]:
         statuses = self._status.load()
         return (
@@ -89,9 +108,7 @@ class MpsManager:
             self._keeping = True
             tasks.start_soon(keep_daemons, self._host, self._state.findings.report)
 
-    async def _set_modes(
-        self, gpus: tuple[Gpu, ...], shared: Mapping[str, Role], statuses: Mapping[str, DaemonStatus]
-    ) -> None:
+    async def _set_modes(self, gpus: tuple[Gpu, ...], shared: set[str], with_daemon: set[str]) -> None:
         """Exclusive, so that nobody gets round the daemon. A reset or a reload of the driver forgets it."""
         now = anyio.current_time()
         for gpu in gpus:
@@ -105,7 +122,7 @@ class MpsManager:
                     if mode != _EXCLUSIVE_PROCESS:
                         await self._nvml.ask(gpu, "set_compute_mode", _EXCLUSIVE_PROCESS)
                     self._failures.pop(uuid, None)
-                elif uuid not in shared and uuid not in statuses:
+                elif uuid not in shared and uuid not in with_daemon:
                     if uuid in self._modes:
                         await self._nvml.ask(gpu, "set_compute_mode", self._modes[uuid])
                         del self._modes[uuid]
@@ -115,13 +132,10 @@ class MpsManager:
             except NvmlError as error:
                 self._failures[uuid] = f"its compute mode cannot be set: {error}"
 
-    def _orders_for(self, snapshot: Snapshot, driver: Driver, shared: Mapping[str, Role]) -> Orders:
+    def _orders_for(self, snapshot: Snapshot, driver: Driver, wanted: Mapping[str, Limits]) -> Orders:
         # A GPU whose mode has failed only later keeps its daemon, for the sake of its clients.
-        daemons = {
-            gpu.uuid: daemon_limits(shared[gpu.uuid], gpu.memory_bytes)
-            for gpu in snapshot.gpus
-            if gpu.uuid in shared and gpu.uuid in self._modes
-        }
+        unset = {gpu.uuid for gpu in snapshot.gpus} - self._modes.keys()
+        daemons = {name: limits for name, limits in wanted.items() if not devices_of([name]) & unset}
         files = {lib.soname: lib.path for lib in driver.libraries if lib.capability in _NEEDED}
         files |= {
             posixpath.basename(file.target): file.path for file in driver.files if "-mps-" in file.target
@@ -133,28 +147,36 @@ class MpsManager:
         self,
         snapshot: Snapshot,
         shared: Mapping[str, Role],
+        wanted: Mapping[str, Limits],
         ordered: Orders,
         statuses: Mapping[str, DaemonStatus],
     ) -> bool:
         """True if nothing is about to change."""
-        serving, findings = {}, list[Finding]()
-        for gpu in snapshot.gpus if snapshot.driver else ():
-            status, failure = statuses.get(gpu.uuid, DaemonStatus()), self._failures.get(gpu.uuid)
-            if gpu.uuid in shared and not failure:
-                if status.limits == daemon_limits(shared[gpu.uuid], gpu.memory_bytes):
-                    serving[gpu.uuid] = shared[gpu.uuid]
-                elif gpu.uuid not in ordered.daemons:
-                    failure = f"the driver has no {CONTROL_PROGRAM}"
-                elif not self._keeping and not keeper_runs(self._host):
-                    failure = "the pod's mps container is not running"
-                else:
-                    failure = status.error and f"its daemon does not run: {status.error}"
-            if failure:
-                findings.append(
-                    problems.MPS_FAILED.found(f"MPS fails on GPU {gpu.index}: {failure}.", device=gpu.uuid)
-                )
-        unrestored = (gpu.uuid for gpu in snapshot.gpus if gpu.uuid in self._modes)
-        mps = MpsState(serving, frozenset({*unrestored, *statuses}), len({*statuses, *ordered.daemons}))
+        up, failures = {}, dict(self._failures) if snapshot.driver else {}
+        for name, limits in wanted.items() if snapshot.driver else ():
+            status = statuses.get(name, DaemonStatus())
+            if failed := devices_of([name]) & self._failures.keys():
+                failures[name] = self._failures[min(failed)]
+            elif status.limits == limits:
+                up[name] = limits
+            elif name not in ordered.daemons:
+                failures[name] = f"the driver has no {CONTROL_PROGRAM}"
+            elif not self._keeping and not keeper_runs(self._host):
+                failures[name] = "the pod's mps container is not running"
+            elif status.error:
+                failures[name] = f"its daemon does not run: {status.error}"
+        # A claim's daemon that fails is that claim's trouble, and no reason to withhold the GPU.
+        findings = [
+            problems.MPS_FAILED.found(f"MPS fails on GPU {gpu.index}: {failures[gpu.uuid]}.", device=gpu.uuid)
+            for gpu in snapshot.gpus
+            if gpu.uuid in failures and (gpu.uuid in shared or gpu.uuid not in devices_of(wanted))
+        ]
+        involved = devices_of(statuses) | {gpu.uuid for gpu in snapshot.gpus if gpu.uuid in self._modes}
+        serving = {uuid: role for uuid, role in shared.items() if uuid in up}
         self._state.findings.report("mps", findings)
-        self._state.mps.set(mps)
-        return len(mps.objections(shared)) <= len(findings) if snapshot.driver else not statuses
+        self._state.mps.set(
+            MpsState(serving, frozenset(involved), len({*statuses, *ordered.daemons}), up, failures)
+        )
+        if not snapshot.driver:
+            return not statuses
+        return wanted.keys() <= {*up, *failures} and involved <= {*devices_of(wanted), *failures}

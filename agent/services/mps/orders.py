@@ -13,7 +13,7 @@ KEEPER_LOCK = under(DIRECTORY, "keeper.lock")
 @dataclass(frozen=True, slots=True)
 class Orders:
     daemons: dict[str, Limits] = field(default_factory=dict)
-    """By GPU UUID."""
+    """By name."""
     files: dict[str, HostPath] = field(default_factory=dict)
     """The driver's programs and libraries, by the names that they look for one another under."""
     nodes: dict[ContainerPath, tuple[int, int]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from time import monotonic
 
 from agent.model import problems
+from agent.model.claims import Exposed
 from agent.model.findings import Finding, Severity
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.node import PREFIX, Condition, Event, NodeView, Wish, reason_of
@@ -37,7 +38,9 @@ class NodeStatus:
         self._announced: set[tuple[str, str]] = set()
 
     async def run(self) -> None:
-        with self._state.bus.subscribe(Snapshot, Offers, Findings, Plugins, NodeView, Settings) as changes:
+        with self._state.bus.subscribe(
+            Snapshot, Offers, Findings, Plugins, NodeView, Settings, Exposed
+        ) as changes:
             while True:
                 await changes.wait(None if self._unready_since is None else 1)
                 if node := self._state.node.current:
@@ -84,7 +87,8 @@ class NodeStatus:
     def _schedulable(self, verdict: Readiness, node: NodeView) -> bool:
         """The scheduler reads the Node, which the kubelet tells up to 10 s after we tell the kubelet."""
         names = self._state.offers.current.resources
-        return verdict.code == "serving" and any(node.allocatable.get(name, "0") != "0" for name in names)
+        shown = any(node.allocatable.get(name, "0") != "0" for name in names)
+        return verdict.code == "serving" and (shown or bool(self._state.exposed.current.uuids))
 
     def _announce(self, findings: list[Finding]) -> None:
         standing = set()

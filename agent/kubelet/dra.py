@@ -1,0 +1,181 @@
+"""The kubelet's DRA APIs in all their versions, translated to and from the agent's own types."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from time import time
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import anyio
+from grpclib.server import Stream
+
+from agent.kubelet.sockets import CallError, connect
+from agent.kubelet.wire import (
+    dra_health_v1_grpc,
+    dra_health_v1_pb2,
+    dra_health_v1alpha1_grpc,
+    dra_health_v1alpha1_pb2,
+    dra_v1_grpc,
+    dra_v1_pb2,
+    dra_v1beta1_grpc,
+    dra_v1beta1_pb2,
+)
+from agent.kubelet.wire import plugin_registration_pb2 as registry
+from agent.kubelet.wire.plugin_registration_grpc import RegistrationBase, RegistrationStub
+from agent.log import Log
+from agent.model.node import Subject
+from agent.model.roles import DRA_DRIVER
+
+_KIND = "DRAPlugin"
+_VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+_INFO_SECONDS = 2
+_MAX_MESSAGE = 1024
+
+log = Log("kubelet")
+
+
+class ClaimError(Exception):
+    """It fails one claim. The text ends up in the pod's Events."""
+
+
+class Prepared(NamedTuple):
+    request: str
+    name: str
+    cdi_ids: Sequence[str]
+    share_id: str | None
+
+
+class Health(NamedTuple):
+    name: str
+    healthy: bool | None
+    message: str
+
+
+class Backend(Protocol):
+    pool: str
+
+    async def prepare(self, claim: Subject) -> Sequence[Prepared]: ...
+
+    async def unprepare(self, claim: Subject) -> None: ...
+
+
+HealthWatch = Callable[[], AbstractContextManager[AsyncIterator[Sequence[Health]]]]
+
+
+def dra_services(backend: Backend, watch: HealthWatch) -> list[Any]:
+    return [
+        _ClaimsV1(backend, dra_v1_pb2),
+        _ClaimsV1beta1(backend, dra_v1beta1_pb2),
+        _HealthV1(backend.pool, watch, dra_health_v1_pb2),
+        _HealthV1alpha1(backend.pool, watch, dra_health_v1alpha1_pb2),
+    ]
+
+
+class Registration(RegistrationBase):
+    """`on_status` hears None once the kubelet has accepted us, or else its reason."""
+
+    def __init__(self, endpoint: str, on_status: Callable[[str | None], None]) -> None:
+        self._info = registry.PluginInfo(
+            type=_KIND, name=DRA_DRIVER, endpoint=endpoint, supported_versions=_VERSIONS
+        )
+        self._on_status = on_status
+
+    async def GetInfo(self, stream: Stream[Any, Any]) -> None:
+        await stream.recv_message()
+        await stream.send_message(self._info)
+
+    async def NotifyRegistrationStatus(self, stream: Stream[Any, Any]) -> None:
+        if status := await stream.recv_message():
+            self._on_status(None if status.plugin_registered else status.error or "no reason given")
+        await stream.send_message(registry.RegistrationStatusResponse())
+
+
+async def serves_our_driver(socket: Path) -> bool:
+    """Whether a live plugin introduces itself there under our name."""
+    with suppress(CallError):
+        async with connect(socket, _INFO_SECONDS) as channel:
+            info = await RegistrationStub(channel).GetInfo(registry.InfoRequest())
+        return (info.type, info.name) == (_KIND, DRA_DRIVER)
+    return False
+
+
+class _Claims:
+    def __init__(self, backend: Backend, wire: ModuleType) -> None:
+        self._backend = backend
+        self._wire = wire
+
+    async def NodePrepareResources(self, stream: Stream[Any, Any]) -> None:
+        await _answer_each(stream, self._wire.NodePrepareResourcesResponse(), self._prepare)
+
+    async def NodeUnprepareResources(self, stream: Stream[Any, Any]) -> None:
+        reply = self._wire.NodeUnprepareResourcesResponse()
+        await _answer_each(stream, reply, lambda claim, _: self._backend.unprepare(claim))
+
+    async def _prepare(self, claim: Subject, answer: Any) -> None:
+        for device in await self._backend.prepare(claim):
+            entry = answer.devices.add(
+                request_names=[device.request],
+                pool_name=self._backend.pool,
+                device_name=device.name,
+                cdi_device_ids=device.cdi_ids,
+            )
+            if device.share_id and self._wire is dra_v1_pb2:
+                entry.share_id = device.share_id
+
+
+async def _answer_each(
+    stream: Stream[Any, Any], reply: Any, act: Callable[[Subject, Any], Awaitable[None]]
+) -> None:
+    async def answer(claim: Subject, entry: Any) -> None:
+        try:
+            await act(claim, entry)
+        except ClaimError as error:
+            entry.error = str(error)
+        except Exception as error:
+            log.exception("Could not serve a claim", claim=f"{claim.namespace}/{claim.name}")
+            entry.error = f"gpu-node-agent failed: {error!r}"
+
+    request = await stream.recv_message()
+    claims = {
+        claim.uid: Subject(claim.namespace, claim.name, claim.uid)
+        for claim in (request.claims if request else ())
+    }
+    async with anyio.create_task_group() as tasks:
+        for uid, claim in claims.items():
+            tasks.start_soon(answer, claim, reply.claims[uid])
+    await stream.send_message(reply)
+
+
+class _Health:
+    def __init__(self, pool: str, watch: HealthWatch, wire: ModuleType) -> None:
+        self._pool = pool
+        self._watch = watch
+        self._wire = wire
+
+    async def NodeWatchResources(self, stream: Stream[Any, Any]) -> None:
+        await stream.recv_message()
+        codes = {True: self._wire.HEALTHY, False: self._wire.UNHEALTHY, None: self._wire.UNKNOWN}
+        with self._watch() as lists:
+            async for devices in lists:
+                message = self._wire.NodeWatchResourcesResponse()
+                for device in devices:
+                    message.devices.add(
+                        device={"pool_name": self._pool, "device_name": device.name},
+                        health=codes[device.healthy],
+                        last_updated_time=int(time()),
+                        message=device.message[:_MAX_MESSAGE],
+                    )
+                await stream.send_message(message)
+
+
+class _ClaimsV1(_Claims, dra_v1_grpc.DRAPluginBase): ...
+
+
+class _ClaimsV1beta1(_Claims, dra_v1beta1_grpc.DRAPluginBase): ...
+
+
+class _HealthV1(_Health, dra_health_v1_grpc.DRAResourceHealthBase): ...
+
+
+class _HealthV1alpha1(_Health, dra_health_v1alpha1_grpc.DRAResourceHealthBase): ...

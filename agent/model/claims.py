@@ -1,0 +1,108 @@
+"""ResourceClaims, as far as they concern this node's GPUs."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from agent.model.devices import Gpu, MigDevice
+from agent.model.mps import Limits
+from agent.model.node import Subject
+
+
+class Place(NamedTuple):
+    """Where a GPU instance is, or could be. Start and size are in memory slices."""
+
+    profile: str
+    start: int
+    size: int
+
+    def overlaps(self, other: "Place") -> bool:
+        if "+me" in self.profile and "+me" in other.profile:  # the media engines go to one instance only
+            return True
+        return self.start < other.start + other.size and other.start < self.start + self.size
+
+
+@dataclass(frozen=True, slots=True)
+class Claimed:
+    """One device of a claim."""
+
+    request: str
+    name: str
+    gpu: str
+    place: Place | None = None
+    """None for a whole GPU."""
+    uuid: str | None = None
+    """None while a MIG device is yet to be made."""
+    admin: bool = False
+    share_id: str | None = None
+    """Set if other claims may have the device too."""
+    memory_mib: int | None = None
+    """Its share of such a device."""
+    time_slice: int = 0
+    mps: Limits | None = None
+    """What a client of the MPS daemon may use."""
+    daemon: str | None = None
+
+    def overlaps(self, other: "Claimed") -> bool:
+        if self.gpu != other.gpu or self.admin or other.admin:
+            return False
+        if self.place == other.place and self.uuid and other.uuid:  # compute instances share a place
+            return self.uuid == other.uuid
+        return self.place is None or other.place is None or self.place.overlaps(other.place)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    uid: str
+    namespace: str
+    name: str
+    pods: tuple[Subject, ...] = ()
+    devices: tuple[Claimed, ...] = ()
+    daemons: dict[str, Limits] = field(default_factory=dict)
+    boot: str | None = None
+    """The boot in which it was prepared. None for one that is only allocated, which holds its GPUs too."""
+    ready: bool = False
+    """Preparing it has come to an end."""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Claims:
+    by_uid: Mapping[str, Claim] = field(default_factory=dict)
+    boot: str = ""
+    complete: bool = False
+    """The API server has confirmed that none is missing."""
+
+    @property
+    def prepared(self) -> list[Claim]:
+        return [claim for claim in self.by_uid.values() if claim.boot == self.boot]
+
+
+@dataclass(frozen=True, slots=True)
+class Exposed:
+    """The GPUs and MIG devices, by UUID, for which a claim may still turn up."""
+
+    uuids: frozenset[str] = frozenset()
+
+
+def partition_name(gpu: Gpu, profile: str, profile_id: int, start: int) -> str:
+    slug = re.sub(r"[^a-z0-9-]", "-", profile.replace(".", "").lower())
+    return f"gpu-{gpu.minor}-mig-{slug}-{profile_id}-{start}"
+
+
+def named_devices(gpus: Iterable[Gpu]) -> Iterator[tuple[str, Gpu, Gpu | MigDevice]]:
+    """What exists, under the names of NVIDIA's DRA driver."""
+    for gpu in gpus:
+        yield f"gpu-{gpu.minor}", gpu, gpu
+        for device in gpu.mig_devices:
+            if device.profile_id is not None:
+                name = partition_name(gpu, device.profile, device.profile_id, device.start)
+                split = device.compute_slices != device.gpu_slices
+                yield (f"{name}-ci{device.compute_instance}" if split else name), gpu, device
+
+
+def place_of(device: MigDevice) -> Place:
+    return Place(re.sub(r"^[0-9]+c\.", "", device.profile), device.start, device.size)

@@ -1,0 +1,112 @@
+"""From a ResourceClaim to what this node has to do for it. No I/O."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from agent.kube.api import Json
+from agent.kubelet.dra import ClaimError
+from agent.model.claims import Claim, Claimed
+from agent.model.mps import Limits, daemon_name
+from agent.model.node import Subject
+from agent.model.quantity import parse_quantity
+from agent.model.roles import DRA_DRIVER
+from agent.plugins.dra.config import INTERVALS, Mps, configs_for
+from agent.plugins.dra.devices import Device
+
+_UNLIMITED = Limits(100, None)
+
+
+def results_here(document: Json, node: str) -> list[Json]:
+    results = _allocated(document).get("results") or ()
+    return [result for result in results if (result["driver"], result["pool"]) == (DRA_DRIVER, node)]
+
+
+def read_claim(document: Json, results: Iterable[Json], find: Callable[[str], Device]) -> Claim:
+    """Its devices, with no config applied."""
+    metadata = document["metadata"]
+    consumers = document["status"].get("reservedFor") or ()
+    pods = [
+        Subject(metadata["namespace"], one["name"], one["uid"])
+        for one in consumers
+        if one.get("resource") == "pods"
+    ]
+    devices = []
+    for result in results:
+        device = find(result["device"])
+        devices.append(
+            Claimed(
+                result["request"],
+                device.name,
+                device.gpu.uuid,
+                device.place,
+                device.uuid,
+                admin=bool(result.get("adminAccess")),
+                share_id=result.get("shareID"),
+                memory_mib=parse_quantity((result.get("consumedCapacity") or {}).get("memory", 0)) >> 20
+                or None,
+            )
+        )
+    return Claim(metadata["uid"], metadata["namespace"], metadata["name"], tuple(pods), tuple(devices))
+
+
+def has_results(claim: Claim, results: list[Json]) -> bool:
+    """A claim can be allocated anew under the same UID."""
+    ours = [(device.request, device.name, device.share_id) for device in claim.devices]
+    return ours == [(result["request"], result["device"], result.get("shareID")) for result in results]
+
+
+def configured(claim: Claim, document: Json) -> Claim:
+    """Devices under one MPS config get one daemon, once they all exist. Raises ClaimError."""
+    configs = configs_for(claim.devices, _allocated(document).get("config") or [])
+    devices, daemons = [], {}
+    for device, config in zip(claim.devices, configs, strict=True):
+        group = [other for other, its in zip(claim.devices, configs, strict=True) if its is config]
+        device = replace(device, time_slice=config.time_slice if config else 0)
+        if config and config.mps and all(other.uuid for other in group):
+            name, limits = daemon_name(other.uuid or "" for other in group), _limits(config.mps, group)
+            # Other claims join a shared GPU's daemon, and each client brings its own limits.
+            daemons[name] = _UNLIMITED if any(other.share_id for other in group) else limits
+            device = replace(device, daemon=name, mps=limits)
+        devices.append(device)
+    return replace(claim, devices=tuple(devices), daemons=daemons)
+
+
+def clash(mine: Claim, other: Claim) -> str | None:
+    """Why the two cannot both be prepared."""
+    for ours in mine.devices:
+        for theirs in filter(ours.overlaps, other.devices):
+            if not (ours.share_id and theirs.share_id):
+                what = "it" if theirs.name == ours.name else f"{theirs.name}, which overlaps it,"
+                return f"{ours.name} is not free: {what} is held by claim {other}"
+            if ours.daemon != theirs.daemon:
+                how = "through MPS" if theirs.daemon else "without MPS"
+                how += ", together with other GPUs" * bool(ours.daemon and theirs.daemon)
+                return f"claim {other} shares {ours.name} {how}. Give all claims that share GPUs one strategy"
+            if ours.time_slice and theirs.time_slice and ours.time_slice != theirs.time_slice:
+                return (
+                    f"claim {other} has set the time slice of {ours.name} to {INTERVALS[theirs.time_slice]}"
+                )
+    return None
+
+
+def _limits(mps: Mps, group: list[Claimed]) -> Limits:
+    uuids = sorted({device.uuid or "" for device in group})
+    memory = dict.fromkeys(uuids, mps.default_pinned_device_memory_limit)
+    for key, mib in (mps.default_per_device_pinned_memory_limit or {}).items():
+        uuid = {str(n): uuid for n, uuid in enumerate(uuids)}.get(key, key)
+        if uuid not in memory:
+            raise ClaimError(
+                f"defaultPerDevicePinnedMemoryLimit names {key[:60]!r}, which is neither the UUID of one of "
+                f"its devices nor an index below {len(uuids)}"
+            )
+        memory[uuid] = mib
+    for uuid in uuids:
+        if granted := sum(device.memory_mib or 0 for device in group if device.uuid == uuid):
+            memory[uuid] = min(granted, memory[uuid] or granted)
+    first, *more = memory.values()
+    return Limits(mps.default_active_thread_percentage or 100, first, tuple(more))
+
+
+def _allocated(document: Json) -> Json:
+    devices: Json = ((document.get("status") or {}).get("allocation") or {}).get("devices") or {}
+    return devices

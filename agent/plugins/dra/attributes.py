@@ -1,0 +1,71 @@
+"""A device's attributes, spelled as NVIDIA's DRA driver does. No I/O."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agent.model.inventory import Snapshot
+from agent.plugins.dra.devices import Device
+
+_MAX_TEXT = 64
+# By NVML's numbers.
+_BRANDS = dict(
+    enumerate(
+        "Unknown Quadro Tesla NVS Grid GeForce Titan NvidiaVApps NvidiaVPC NvidiaVCS NvidiaVWS "  # noqa: SIM905
+        "NvidiaCloudGaming QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX".split()
+    )
+)
+_ARCHITECTURES = dict(
+    enumerate(
+        ("Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada Lovelace", "Hopper", "Blackwell"), 2
+    )
+) | {13: "Rubin"}
+_ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
+
+Attributes = dict[str, Mapping[str, str | int]]
+
+
+class Traits(NamedTuple):
+    """What only slices need to know of a GPU. The numbers are NVML's."""
+
+    brand: int | None = None
+    architecture: int | None = None
+    addressing_mode: int | None = None
+    pcie_root: str | None = None
+
+
+def attributes_of(device: Device, traits: Traits, snapshot: Snapshot) -> Attributes:
+    gpu, cuda = device.gpu, snapshot.cuda_version
+    texts = {
+        "type": "mig" if device.profile else "gpu",
+        "uuid": device.uuid,
+        "parentUUID": device.profile and gpu.uuid,
+        "profile": device.profile,
+        "productName": gpu.name,
+        "brand": _BRANDS.get(traits.brand or 0, "Unknown"),
+        "architecture": _ARCHITECTURES.get(traits.architecture or 0, "Unknown"),
+        "addressingMode": None
+        if traits.addressing_mode is None
+        else _ADDRESSING_MODES.get(traits.addressing_mode),
+        "resource.kubernetes.io/pciBusID": gpu.bus_id,
+        "resource.kubernetes.io/pcieRoot": traits.pcie_root,
+        "clique": gpu.clique,
+    }
+    versions = {
+        "cudaComputeCapability": gpu.compute_capability,
+        "driverVersion": snapshot.driver and list(map(int, re.findall(r"[0-9]+", snapshot.driver.version))),
+        "cudaDriverVersion": (cuda // 1000, cuda % 1000 // 10) if cuda else None,
+    }
+    return {
+        **{name: {"string": _fitted(text)} for name, text in texts.items() if text},
+        **{
+            name: {"version": ".".join(map(str, [*parts, 0, 0][:3]))}
+            for name, parts in versions.items()
+            if parts
+        },
+        **({"numaNode": {"int": gpu.numa_node}} if gpu.numa_node is not None else {}),
+    }
+
+
+def _fitted(text: str) -> str:
+    return text.encode()[:_MAX_TEXT].decode(errors="ignore")

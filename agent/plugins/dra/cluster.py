@@ -1,0 +1,70 @@
+"""Claims, as the API server has them. Everything here raises ApiError."""
+
+from collections.abc import Iterator
+
+from agent.kube.api import Api, Json, Target
+from agent.kube.errors import ApiError
+from agent.kube.resource import GROUP, served_version
+from agent.model.node import Subject
+
+_NOT_FOUND = 404
+
+
+class NoDraError(ApiError):
+    def __init__(self) -> None:
+        super().__init__("get", GROUP, "the API server does not serve it")
+
+
+class Cluster:
+    def __init__(self, api: Api, node: str) -> None:
+        self._api = api
+        self._node = node
+        self._version: str | None = None
+
+    async def version(self, *, afresh: bool = False) -> str:
+        if afresh or self._version is None:
+            self._version = await served_version(self._api)
+        if self._version is None:
+            raise NoDraError
+        return self._version
+
+    async def claim(self, claim: Subject) -> Json | None:
+        """None if it is gone. Another of the same name does not count."""
+        version = await self.version()
+        try:
+            found = await self._api.call(
+                "get", Target("resourceclaims", claim.name, claim.namespace, version)
+            )
+        except ApiError as error:
+            if error.status != _NOT_FOUND:
+                raise
+            # An upgrade may have taken the version away, and not the claim.
+            return None if await self.version(afresh=True) == version else await self.claim(claim)
+        return found if claim.uid in (None, found["metadata"]["uid"]) else None
+
+    async def claims_here(self) -> list[tuple[Json, bool]]:
+        """Those of this node's pods, and whether one of their pods has got as far as a container."""
+        listing = await self._api.call("list", Target("pods"), fieldSelector=f"spec.nodeName={self._node}")
+        started: dict[Subject, bool] = {}
+        for pod in listing.get("items") or ():
+            if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
+                for name in _claim_names(pod):
+                    key = Subject(pod["metadata"]["namespace"], name)
+                    started[key] = started.get(key, False) or _has_started(pod)
+        return [(found, started[key]) for key in started if (found := await self.claim(key))]
+
+
+def _claim_names(pod: Json) -> Iterator[str]:
+    status = pod.get("status", {})
+    references = (
+        *(pod.get("spec", {}).get("resourceClaims") or ()),
+        *(status.get("resourceClaimStatuses") or ()),
+        status.get("extendedResourceClaimStatus") or {},
+    )
+    return (name for reference in references if (name := reference.get("resourceClaimName")))
+
+
+def _has_started(pod: Json) -> bool:
+    status = pod.get("status", {})
+    containers = (*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ()))
+    return status.get("phase") == "Running" or any(container.get("containerID") for container in containers)

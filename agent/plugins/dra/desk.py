@@ -1,0 +1,106 @@
+"""Takes the kubelet's calls: one at a time for a claim, and each to its end even if the caller hangs up."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import anyio
+from anyio.abc import TaskGroup
+
+from agent.kubelet.dra import ClaimError, Prepared
+from agent.metrics import Family, labels
+from agent.model.node import Subject
+from agent.model.roles import DRA_DRIVER
+from agent.plugin import Context
+from agent.plugins.dra.prepare import Preparer
+from agent.settings.dra import DraSettings
+
+# These become parts of paths and URLs.
+_UID, _NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}"), re.compile(r"[0-9a-z][0-9a-z.-]{0,252}")
+_OPERATIONS = ("prepare", "unprepare")
+# NVIDIA's, and finer ones below them.
+_BUCKETS = (0.005, 0.025, *(0.05 * 2**n for n in range(9)))
+
+T = TypeVar("T")
+
+
+class Desk:
+    def __init__(
+        self, context: Context[DraSettings], preparer: Preparer, tasks: TaskGroup, pool: str
+    ) -> None:
+        self.pool = pool
+        self._context = context
+        self._preparer = preparer
+        self._tasks = tasks
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        self._busy = Counter(dict.fromkeys(_OPERATIONS, 0))
+        metrics = context.metrics
+        self._requests = metrics.counter(
+            "nvidia_dra_requests_total", "Claims that the kubelet has asked about."
+        )
+        self._latency = metrics.histogram(
+            "nvidia_dra_request_duration_seconds", "Time to serve one.", _BUCKETS
+        )
+
+    async def prepare(self, claim: Subject) -> Sequence[Prepared]:
+        return await self._serve("prepare", self._preparer.prepare, claim)
+
+    async def unprepare(self, claim: Subject) -> None:
+        await self._serve("unprepare", self._preparer.unprepare, claim)
+
+    def turn(self, uid: str) -> asyncio.Lock:
+        return self._turns.setdefault(uid, asyncio.Lock())
+
+    def families(self) -> Iterator[Family]:
+        busy = [(labels(driver=DRA_DRIVER, operation=name), count) for name, count in self._busy.items()]
+        yield Family("nvidia_dra_requests_inflight", "gauge", "Claims that are being served.", busy)
+        claims = self._context.state.claims.current.prepared
+        kinds = Counter("mig" if device.place else "gpu" for claim in claims for device in claim.devices)
+        counts = [
+            (labels(node=self.pool, driver=DRA_DRIVER, device_type=kind), kinds[kind])
+            for kind in ("gpu", "mig")
+        ]
+        yield Family("nvidia_dra_prepared_devices", "gauge", "Devices of prepared claims.", counts)
+
+    async def _serve(self, operation: str, act: Callable[[Subject], Awaitable[T]], claim: Subject) -> T:
+        if not (
+            _UID.fullmatch(claim.uid or "")
+            and _NAME.fullmatch(claim.name)
+            and _NAME.fullmatch(claim.namespace)
+        ):
+            raise ClaimError("the request does not name a claim by a valid namespace, name and UID")
+        outcome: list[T | Exception] = []
+        ended = anyio.Event()
+
+        async def work() -> None:
+            self._busy[operation] += 1
+            try:
+                with self._latency.timing(driver=DRA_DRIVER, operation=operation):
+                    async with self.turn(claim.uid or ""):
+                        outcome.append(await act(claim))
+            except Exception as error:
+                outcome.append(error)
+                self._failed(operation, claim, error)
+            finally:
+                self._busy[operation] -= 1
+                ended.set()
+
+        self._requests.add(driver=DRA_DRIVER, operation=operation)
+        self._tasks.start_soon(work)
+        await ended.wait()
+        result = outcome[0] if outcome else ClaimError("the agent is stopping")
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _failed(self, operation: str, claim: Subject, error: Exception) -> None:
+        errors = self._context.metrics.counter(
+            f"nvidia_dra_node_{operation}_errors_total", f"Claims that failed to {operation}."
+        )
+        errors.add(driver=DRA_DRIVER, error_type=f"{operation}_devices")
+        self._context.log.warning(
+            f"Could not {operation}", claim=f"{claim.namespace}/{claim.name}", reason=error
+        )

@@ -1,0 +1,54 @@
+"""Finds out which gated fields the API server keeps. It accepts them all, and drops some without a word."""
+
+from dataclasses import replace
+
+from agent.kube.api import Api, Json, Target
+from agent.kube.errors import ApiError
+from agent.plugins.dra.slices import Counters, Dialect, fields_of
+
+_INVALID = 422
+_COUNTERS = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
+_GATED = {
+    "taints": [{"key": "probe", "effect": "NoSchedule"}],
+    "allowMultipleAllocations": True,
+}
+
+
+async def probe_dialect(api: Api, version: str, empty_slice: Json) -> Dialect:
+    """By dry runs, which store nothing. Raises ApiError."""
+
+    async def kept(**spec: object) -> Json:
+        body = empty_slice | {"spec": empty_slice["spec"] | spec}
+        reply = await api.call("create", Target("resourceslices", group_version=version), body, dryRun="All")
+        answer: Json = reply["spec"]
+        return answer
+
+    devices = [Dialect(version).device("probe", _GATED)]
+    try:
+        spec = await kept(devices=devices, **_COUNTERS)
+        counters = Counters.BESIDE_DEVICES if spec.get("sharedCounters") else Counters.DROPPED
+    except ApiError as error:
+        if error.status != _INVALID:
+            raise
+        spec = await kept(devices=devices)  # from 1.35 on, a slice has counters or devices
+        counters = Counters.APART if (await kept(**_COUNTERS)).get("sharedCounters") else Counters.DROPPED
+    fields = fields_of(spec["devices"][0])
+    return Dialect(
+        version, bool(fields.get("taints")), counters, bool(fields.get("allowMultipleAllocations"))
+    )
+
+
+def narrowed(dialect: Dialect, sent: Json, stored: Json) -> Dialect:
+    """Without what a write has lost after all: API servers of one cluster can differ during an upgrade."""
+    lost = _fields_used(sent) - _fields_used(stored)
+    return replace(
+        dialect,
+        taints=dialect.taints and "taints" not in lost,
+        counters=Counters.DROPPED if lost & {"sharedCounters", "consumesCounters"} else dialect.counters,
+        shares=dialect.shares and "allowMultipleAllocations" not in lost,
+    )
+
+
+def _fields_used(spec: Json) -> set[str]:
+    objects = (spec, *map(fields_of, spec.get("devices") or ()))
+    return {name for fields in objects for name, value in fields.items() if value}

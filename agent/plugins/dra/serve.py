@@ -1,0 +1,103 @@
+"""Puts the plugin together, and runs it while no other driver serves our name."""
+
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from agent.host.notify import watch_directory
+from agent.kubelet.dra import dra_services
+from agent.model import problems
+from agent.model.coordination import Coordination
+from agent.model.findings import GpuApi
+from agent.model.inventory import DriverState
+from agent.model.problems.dra import DRA_API_MISSING, DRA_NEEDS_CDI, DRA_TAKEN
+from agent.model.roles import DRA_DRIVER
+from agent.model.runtime import Runtime
+from agent.plugin import Context, Snapshot
+from agent.plugins.dra.catalog import Catalog
+from agent.plugins.dra.cluster import Cluster
+from agent.plugins.dra.desk import Desk
+from agent.plugins.dra.endpoint import Endpoint, Registered, RegistryChanged, find_rival, local_registry
+from agent.plugins.dra.hardware import Hardware
+from agent.plugins.dra.health import watch_health
+from agent.plugins.dra.pool import Pool, Published
+from agent.plugins.dra.prepare import Preparer
+from agent.plugins.dra.sweep import Sweeper
+from agent.services.injection.strategy import cdi_objection
+from agent.settings.core import Settings
+from agent.settings.dra import DraSettings
+from agent.state.plugins import Phase
+
+_PAUSED_BY = "dra-driver"
+
+
+async def serve_claims(context: Context[DraSettings]) -> None:
+    node = context.state.settings.current.node_name
+    if not (node and context.api.configured):
+        fix = "Run the agent in a pod, or set KUBECONFIG and NODE_NAME."
+        context.report([DRA_API_MISSING.found("DRA needs an API server, and the Node's name.", fix=fix)])
+        return
+    # Most nodes have no GPU, and cost the API server nothing.
+    with context.bus.subscribe(Snapshot) as changes:
+        while (
+            context.inventory.state in (DriverState.STARTING, DriverState.NO_GPU)
+            and not context.state.claims.current.by_uid
+        ):
+            await changes.wait()
+
+    async with anyio.create_task_group() as tasks:
+        wake = partial(context.bus.publish, RegistryChanged())
+        tasks.start_soon(partial(watch_directory, partial(local_registry, context), wake, suffix=".sock"))
+        while True:
+            await _until_rival(context, there=False)
+            async with anyio.create_task_group() as serving:
+                serving.start_soon(_serve, context, node)
+                await _until_rival(context, there=True)
+                serving.cancel_scope.cancel()
+            context.serving(())
+
+
+async def _until_rival(context: Context[DraSettings], *, there: bool) -> None:
+    with context.bus.subscribe(RegistryChanged) as changes:
+        while True:
+            await changes.wait(None if there else 1)  # one that is killed leaves its socket
+            rival = await find_rival(context)
+            context.report([DRA_TAKEN.found(evidence=[f"{rival} answers"])] if rival else [], topic="rival")
+            if bool(rival) == there:
+                return
+
+
+async def _serve(context: Context[DraSettings], node: str) -> None:
+    cluster, hardware = Cluster(context.api, node), Hardware(context)
+    catalog = Catalog(context, hardware)
+    pool = Pool(context, cluster, catalog, node)
+    preparer = Preparer(context, cluster, catalog, hardware, node)
+    async with anyio.create_task_group() as tasks:
+        desk = Desk(context, preparer, tasks, node)
+        endpoint = Endpoint(context, dra_services(desk, partial(watch_health, context)))
+        tasks.start_soon(endpoint.run)
+        tasks.start_soon(pool.run)
+        tasks.start_soon(Sweeper(context, cluster, catalog, hardware, preparer, desk).run, pool.published)
+        with (
+            context.metrics.collecting(desk.families),
+            context.bus.subscribe(Coordination, Runtime, Settings, Registered, Published) as changes,
+        ):
+            async for _ in changes:
+                able = _say_what_hinders(context)
+                heard = endpoint.registered.current.accepted and pool.published.current.uuids
+                context.serving([DRA_DRIVER] if able and heard else [])
+
+
+def _say_what_hinders(context: Context[DraSettings]) -> bool:
+    """True if nothing does."""
+    state, findings = context.state, []
+    if pause := state.coordination.current.paused.get(_PAUSED_BY):
+        findings.append(replace(problems.GPUS_PAUSED.found(f"dra is paused by {pause}."), api=GpuApi.DRA))
+    runtime = state.runtime.current
+    if runtime and (objection := cdi_objection(state.settings.current.injection, runtime)):
+        message = f"No claim can be prepared, because {objection}."
+        findings.append(DRA_NEEDS_CDI.found(message, evidence=[f"according to {runtime.source}"]))
+    context.report(findings)
+    state.plugins.update(context.name, phase=Phase.PAUSED if pause else Phase.RUNNING)
+    return not findings

@@ -1,0 +1,149 @@
+"""The node's devices as the specs of ResourceSlices, in a form that the server keeps whole. No I/O."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+from agent.kube.api import Json
+from agent.model import problems
+from agent.model.findings import Finding
+from agent.model.node import PREFIX, label_value
+from agent.model.quantity import quantity
+from agent.model.roles import DRA_DRIVER
+from agent.plugins.dra.attributes import Attributes
+from agent.plugins.dra.devices import Card, Device, is_fault
+
+# The lowest of each version's limits.
+_MAX_DEVICES = 64
+_MAX_TAINTS = 4
+_MAX_COUNTER_SETS = 8
+_MAX_DEVICES_BESIDE_COUNTERS, _MAX_CONSUMED_COUNTERS = 128, 1024
+_LOST = (problems.GPU_FAILED.code, problems.GPU_UNRESPONSIVE.code, "gpu-lost", "gpu-missing", "gpu-hung")
+
+T = TypeVar("T")
+
+
+class Counters(Enum):
+    DROPPED = "dropped"
+    BESIDE_DEVICES = "beside their devices"
+    APART = "in slices of their own"
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """What the API server speaks, and which gated fields it keeps."""
+
+    version: str
+    taints: bool = False
+    counters: Counters = Counters.DROPPED
+    shares: bool = False
+
+    def device(self, name: str, fields: Json) -> Json:
+        return {"name": name, **({"basic": fields} if self.version.endswith("/v1beta1") else fields)}
+
+
+class Entry(NamedTuple):
+    device: Device
+    attributes: Attributes
+    withheld: tuple[Finding, ...] = ()
+    shared: bool = False
+
+
+def fields_of(device: Json) -> Json:
+    fields: Json = device.get("basic", device)
+    return fields
+
+
+def render_slices(cards: Sequence[tuple[Card, Sequence[Entry]]], dialect: Dialect) -> dict[str, Json]:
+    """By a key that stays while devices come and go, so that most changes take one write."""
+    specs: dict[str, Json] = {}
+    plain, counter_sets = list[Json](), list[Json]()
+    for card, entries in cards:
+        devices = [_device(entry, card, dialect) for entry in entries if _is_listed(entry, dialect)]
+        key = f"gpu-{card.gpu.minor}"
+        if not card.limits:
+            plain += devices
+            specs.setdefault("devices-0", {})
+        elif dialect.counters is Counters.APART:
+            counter_sets.append(_counter_set(card))
+            specs |= {f"{key}-{n}": {"devices": part} for n, part in _batches(devices, _MAX_DEVICES)}
+        else:
+            assert dialect.counters is Counters.BESIDE_DEVICES, "overlapping devices need their counters"
+            specs[key] = {"sharedCounters": [_counter_set(card)], "devices": _as_many_as_fit(devices)}
+    if plain:
+        specs |= {f"devices-{n}": {"devices": part} for n, part in _batches(plain, _MAX_DEVICES)}
+    if counter_sets:
+        specs |= {
+            f"counters-{n}": {"sharedCounters": part} for n, part in _batches(counter_sets, _MAX_COUNTER_SETS)
+        }
+    return {key: {name: value for name, value in spec.items() if value} for key, spec in specs.items()}
+
+
+def _is_listed(entry: Entry, dialect: Dialect) -> bool:
+    """A claim can tolerate a taint, so what is somebody else's is left out."""
+    return all(dialect.taints and is_fault(finding) for finding in entry.withheld)
+
+
+def _device(entry: Entry, card: Card, dialect: Dialect) -> Json:
+    device = entry.device
+    capacity: Json = {name: {"value": quantity(amount)} for name, amount in device.capacity.items()}
+    fields: Json = {"attributes": entry.attributes, "capacity": capacity}
+    if device.counted:
+        start, size = (device.place.start, device.place.size) if device.place else (0, card.memory_slices)
+        consumed = _counters(device.capacity, range(start, start + size))
+        fields["consumesCounters"] = [{"counterSet": _set_name(card), "counters": consumed}]
+    if entry.shared and dialect.shares and device.place is None and "memory" in capacity:
+        fields["allowMultipleAllocations"] = True
+        # A claim that names no amount gets all of the memory, as it would from NVIDIA's driver.
+        for amount in capacity.values():
+            amount["requestPolicy"] = {"default": "0"}
+        capacity["memory"]["requestPolicy"] = {
+            "default": capacity["memory"]["value"],
+            "validRange": {"min": "1Mi"},
+        }
+    taints = dict(map(_taint, reversed(entry.withheld)))
+    fields["taints"] = [
+        {"key": key, "value": taints[key], "effect": "NoSchedule"} for key in sorted(taints)[:_MAX_TAINTS]
+    ]
+    return dialect.device(device.name, {name: value for name, value in fields.items() if value})
+
+
+def _taint(finding: Finding) -> tuple[str, str]:
+    if finding.code.startswith("xid-"):
+        return f"{DRA_DRIVER}/xid", finding.code.removeprefix("xid-")
+    return f"{DRA_DRIVER}/gpu-lost" if finding.code in _LOST else f"{PREFIX}withheld", label_value(
+        finding.code
+    )
+
+
+def _counter_set(card: Card) -> Json:
+    return {"name": _set_name(card), "counters": _counters(card.limits, range(card.memory_slices))}
+
+
+def _set_name(card: Card) -> str:
+    return f"gpu-{card.gpu.minor}-counter-set"
+
+
+def _counters(capacity: dict[str, int], slices: range) -> Json:
+    amounts = {re.sub("([A-Z])", r"-\1", name).lower(): amount for name, amount in capacity.items()}
+    amounts |= {f"memory-slice-{n}": 1 for n in slices}
+    return {name: {"value": quantity(amount)} for name, amount in amounts.items()}
+
+
+def _as_many_as_fit(devices: list[Json]) -> list[Json]:
+    """Devices cannot leave the slice of their counters. No GPU so far has too many."""
+
+    def consumed(device: Json) -> int:
+        return sum(len(use["counters"]) for use in fields_of(device).get("consumesCounters", ()))
+
+    totals = accumulate(map(consumed, devices))
+    return [device for device, total in zip(devices, totals, strict=True) if total <= _MAX_CONSUMED_COUNTERS][
+        :_MAX_DEVICES_BESIDE_COUNTERS
+    ]
+
+
+def _batches(items: list[T], size: int) -> Iterator[tuple[int, list[T]]]:
+    return enumerate(items[start : start + size] for start in range(0, len(items) or 1, size))

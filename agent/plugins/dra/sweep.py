@@ -1,0 +1,149 @@
+"""Holds the checkpoint against the API server: adds the claims that it lacks, and drops the stale ones."""
+
+import random
+from contextlib import suppress
+from dataclasses import replace
+from math import inf
+from time import monotonic
+
+import anyio
+
+from agent.kube.api import Json
+from agent.kube.errors import ApiError
+from agent.kubelet.dra import ClaimError
+from agent.model import problems
+from agent.model.backoff import Backoff
+from agent.model.claims import Claim, Claims, Exposed
+from agent.model.node import Subject
+from agent.plugin import Context, Offers, Snapshot
+from agent.plugins.dra.allocation import configured, read_claim, results_here
+from agent.plugins.dra.catalog import Catalog
+from agent.plugins.dra.cluster import Cluster
+from agent.plugins.dra.desk import Desk
+from agent.plugins.dra.hardware import Hardware
+from agent.plugins.dra.pool import Published
+from agent.plugins.dra.prepare import Preparer
+from agent.plugins.dra.specs import Specs
+from agent.settings.dra import DraSettings
+from agent.state.bus import Cell
+
+# For the scheduler to see a slice, and to bind the pods that it placed before it did.
+_SCHEDULER_SECONDS = 1
+_IN_THE_WAY_SECONDS, _UNPREPARED_SECONDS, _USUAL_SECONDS = 3, 30, 600
+_WAITING = (problems.HANDOVER.code, problems.MIG_CHANGING.code)
+
+
+class Sweeper:
+    def __init__(
+        self,
+        context: Context[DraSettings],
+        cluster: Cluster,
+        catalog: Catalog,
+        hardware: Hardware,
+        preparer: Preparer,
+        desk: Desk,
+    ) -> None:
+        self._context = context
+        self._state = context.state
+        self._cluster = cluster
+        self._catalog = catalog
+        self._hardware = hardware
+        self._preparer = preparer
+        self._desk = desk
+        self._specs = Specs(context)
+        self._swept = -inf
+        self._spread = random.uniform(0.8, 1.2)
+
+    async def run(self, published: Cell[Published]) -> None:
+        retry, tidy_again = Backoff(0.5, 30), Backoff(1, 30)
+        with self._context.bus.subscribe(Published, Snapshot, Offers, Claims) as changes:
+            patience = None
+            while True:
+                await changes.wait(patience)
+                try:
+                    if (offered := published.current.uuids) is not None:
+                        await self._account_for(self._state.exposed.current.uuids - offered)
+                        if monotonic() >= self._swept + self._period():
+                            await self._sweep()
+                except ApiError as error:
+                    self._context.report([error.finding()], topic="claims")
+                    await anyio.sleep(max(error.retry_after, retry.next()))
+                    changes.wake()
+                else:
+                    self._context.report(topic="claims")
+                    retry.reset()
+                await self._hardware.tidy()
+                patience = None if offered is None else max(0, self._swept + self._period() - monotonic())
+                if self._hardware.has_leftovers:
+                    patience = min(tidy_again.next(), patience or _USUAL_SECONDS)
+                else:
+                    tidy_again.reset()
+
+    def _period(self) -> float:
+        if any(f.code in _WAITING for f in self._state.findings.current.all) and self._unprepared():
+            return _IN_THE_WAY_SECONDS
+        return (_UNPREPARED_SECONDS if self._unprepared() else _USUAL_SECONDS) * self._spread
+
+    def _unprepared(self) -> bool:
+        claims = self._state.claims.current
+        return len(claims.prepared) < len(claims.by_uid)
+
+    async def _account_for(self, withdrawn: frozenset[str]) -> None:
+        """A claim that was allocated before its device left the slices holds it, prepared or not."""
+        if not withdrawn and self._state.claims.current.complete:
+            return
+        if withdrawn:
+            await anyio.sleep(_SCHEDULER_SECONDS)
+        for document, started in await self._cluster.claims_here():
+            async with self._desk.turn(uid := document["metadata"]["uid"]):
+                if uid not in self._state.claims.current.by_uid and (
+                    claim := self._adopted(document, started=started)
+                ):
+                    self._context.ledger.claims.put(claim)
+                    self._context.log.info(
+                        "Learned of a claim from the API server", claim=claim, running=started
+                    )
+        if self._context.inventory.driver:  # without one, no device could be told by its name
+            self._context.ledger.claims.confirm()
+        offers = self._catalog.offers.values()
+        back = {offer.uuid for gpu in offers for offer in (gpu, *gpu.parts) if not offer.withheld}
+        self._state.exposed.set(Exposed(self._state.exposed.current.uuids - (withdrawn - back)))
+
+    def _adopted(self, document: Json, *, started: bool) -> Claim | None:
+        results = results_here(document, self._desk.pool)
+        found = {
+            result["device"]: device for result in results if (device := self._catalog.find(result["device"]))
+        }
+        # One that is waiting for a GPU of the device plugin's will never get it.
+        found = {
+            name: device
+            for name, device in found.items()
+            if started or device.gpu.uuid in self._catalog.offers
+        }
+        if not found:
+            return None
+        claim = read_claim(
+            document, [result for result in results if result["device"] in found], found.__getitem__
+        )
+        if not started:
+            return claim
+        claim = replace(
+            claim, devices=tuple(replace(d, uuid=self._hardware.uuid_of(d)) for d in claim.devices)
+        )
+        with suppress(ClaimError):
+            # A daemon that another driver started is not ours to start again.
+            if not (with_config := configured(claim, document)).daemons or self._specs.has_own(claim.uid):
+                claim = with_config
+        return replace(claim, boot=self._state.claims.current.boot)
+
+    async def _sweep(self) -> None:
+        for uid in list(self._state.claims.current.by_uid):
+            async with self._desk.turn(uid):
+                if (claim := self._state.claims.current.by_uid.get(uid)) and await self._preparer.is_stale(
+                    claim
+                ):
+                    await self._preparer.unprepare(Subject(claim.namespace, claim.name, uid))
+        if self._state.claims.current.complete:
+            for uid in self._specs.owners() - self._state.claims.current.by_uid.keys():
+                self._specs.remove(uid)
+        self._swept = monotonic()

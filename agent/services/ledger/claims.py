@@ -1,0 +1,85 @@
+"""The checkpoint of claims: a file for each, so that damage and the cost of a write stay with one."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from agent.host.store import Report, Store
+from agent.host.tree import Host
+from agent.host.writer import HostWriter
+from agent.model.claims import Claim, Claims, named_devices
+from agent.model.devices import Gpu
+from agent.model.findings import Finding
+from agent.model.holders import Hold
+from agent.model.node import Subject
+from agent.model.paths import BOOT_ID, STATE_DIR, under
+from agent.model.roles import DRA_DRIVER
+from agent.state.bus import Cell
+
+_DIRECTORY = under(STATE_DIR, "claims")
+
+
+class ClaimBook:
+    """A claim that cannot be written is still counted, and the API server knows it after a restart."""
+
+    def __init__(self, host: Host, cell: Cell[Claims], report: Report | None) -> None:
+        self._host = host
+        self._cell = cell
+        self._report = report
+        loaded = [self._store(name.removesuffix(".json")).load() for name in host.names(_DIRECTORY, "*.json")]
+        self._damaged = None in loaded
+        cell.set(Claims({claim.uid: claim for claim in loaded if claim}, host.text(BOOT_ID)))
+
+    @property
+    def has_gaps(self) -> bool:
+        return self._damaged and not self._cell.current.complete
+
+    def put(self, claim: Claim) -> None:
+        claims = self._cell.current
+        if claims.by_uid.get(claim.uid) != claim:
+            self._store(claim.uid).save(claim)
+            self._cell.set(replace(claims, by_uid={**claims.by_uid, claim.uid: claim}))
+
+    def drop(self, uid: str) -> None:
+        claims = self._cell.current
+        if uid in claims.by_uid:
+            with suppress(OSError):  # it is then swept after the next start
+                HostWriter(self._host).remove(self._store(uid).path)
+            self._cell.set(replace(claims, by_uid={key: c for key, c in claims.by_uid.items() if key != uid}))
+
+    def confirm(self) -> None:
+        self._cell.set(replace(self._cell.current, complete=True))
+
+    def _store(self, uid: str) -> Store[Claim]:
+        # Findings are kept by topic, and claims come and go. The last write speaks for the directory.
+        def report(topic: str, findings: list[Finding]) -> None:
+            if self._report:
+                self._report("store/claims" if topic.endswith("/write") else topic, findings)
+
+        return Store(
+            self._host, under(_DIRECTORY, f"{uid}.json"), Claim, self._report and report, durable=False
+        )
+
+
+def claim_holds(claims: Mapping[str, Claim], listed: list[Hold], gpus: tuple[Gpu, ...]) -> Iterator[Hold]:
+    """The kubelet knows a claim's later pods, its containers, and what another driver prepared."""
+    uuids = {name: device.uuid for name, _, device in named_devices(gpus)}
+    recorded = {Subject(claim.namespace, claim.name): claim for claim in claims.values()}
+    seen = set()
+    for hold in listed:
+        claim = recorded.get(hold.claim) if hold.claim else None
+        known = {device.name: device for device in claim.devices} if claim else {}
+        ids = set[str | None]()
+        for name in hold.ids:
+            if name not in known:
+                ids.add(uuids.get(name) or uuids.get(name.partition("-mig-")[0]))
+            elif not known[name].admin:
+                ids.add(known[name].uuid or known[name].gpu)
+        seen.add(hold.claim)
+        if held := frozenset(filter(None, ids)):
+            named = (pod for pod in (claim.pods if claim else ()) if replace(pod, uid=None) == hold.pod)
+            yield replace(hold, ids=held, pod=next(named, hold.pod))
+    for key, claim in recorded.items():
+        held = frozenset(device.uuid or device.gpu for device in claim.devices if not device.admin)
+        if held and key not in seen:
+            yield from (Hold(DRA_DRIVER, held, pod, claim=key) for pod in claim.pods or [None])
