@@ -175,9 +175,7 @@ class Preparer:
         if (gpu := self._catalog.gpu_named(name)) and gpu.uuid not in self._catalog.offers:
             if self._catalog.role(gpu).resource == DRA_DRIVER or not self._state.roles.current.by_uuid:
                 raise ClaimError(self._why_not() or f"GPU {gpu.index} is still being checked")
-            raise ClaimError(
-                f"GPU {gpu.index} belongs to the device plugin now. {_START_OVER}"
-            )
+            raise ClaimError(f"GPU {gpu.index} belongs to the device plugin now. {_START_OVER}")
         if device := self._catalog.find(name):
             return device
         raise ClaimError(

@@ -43,7 +43,9 @@ async def keep_deliverable(state: State, host: Host) -> None:
             # Its own writes change the trail, so one more round follows, which finds nothing to write.
             trail = host.traced()
             for_claims = state.settings.current.has_on("dra")
-            delivery, findings = await off_loop(_deliver, trail, snapshot, snapshot.driver, runtime, settings, for_claims)
+            delivery, findings = await off_loop(
+                _deliver, trail, snapshot, snapshot.driver, runtime, settings, for_claims
+            )
             unwritten = any(finding.code == problems.INJECTION_NOT_WRITTEN.code for finding in findings)
             done_for = None if unwritten else (snapshot, runtime, settings)
             if delivery.strategies != state.delivery.current.strategies:

@@ -1,0 +1,25 @@
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.process.dra.rig import Rig
+
+
+@pytest.fixture
+async def make_rig(make_node, api):
+    async with AsyncExitStack() as stack:
+
+        async def make(*, minor=34, gates=(), **options):
+            api.dra.act_as(minor, gates=list(gates))
+            rig = Rig(make_node(**{"gpus": 2, **options}), api)
+            await stack.enter_async_context(rig.kubelet)
+            await stack.enter_async_context(rig.stack)
+            return rig
+
+        yield make
+
+
+@pytest.fixture
+async def rig(make_rig):
+    """Two A100s, in a cluster with the default gates. The agent is not started."""
+    return await make_rig()

@@ -1,0 +1,207 @@
+"""Preparing and unpreparing."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from agent.kubelet.dra import Registration
+from agent.kubelet.sockets import serve
+from agent.model.coordination import RELEASE_LABEL
+from tests.process.dra.rig import ALONE, ALPHA, gpu_config, mps, time_slice
+from tests.process.sharing.support import eventually, finds
+from tests.process.stand_in_runtime import containerd
+
+
+async def test_a_claim_gets_its_gpu_and_nobody_else_does(rig):
+    await rig.start(ALONE)
+    name = rig.names[1]
+    claim = await rig.prepared({"device": name, "request": "big/fallback"}, name="mine", pods=["a", "b"])
+    [device] = claim.answer.devices
+    assert (device.request_names, device.pool_name, device.device_name) == (["big"], rig.api.name, name)
+    assert {path for path in rig.edits(claim.answer)[1] if "/dri/" not in path} == {f"/dev/nvidia{name[4:]}"}
+    assert await rig.prepare(claim) == claim.answer
+    await rig.holders("pod default/a", "pod default/b")
+    scrape = await rig.agent.metrics(lambda scrape: 'dra_claim_name="mine"' in scrape.text)
+    assert 'device_type="gpu"} 1' in scrape.text
+
+    assert "held by claim default/mine" in await rig.refused(name)
+    monitor = await rig.prepared(*rig.names, admin=True, configs=[mps()])
+    assert not rig.node.mps_daemons()
+    await rig.end(claim)
+    await rig.holders()
+    await rig.end(await rig.prepared(name), monitor)
+    assert await rig.kubelet.dra.unprepare(claim) == [""]
+    assert not rig.records()
+
+
+async def test_a_bad_claim_fails_alone_and_says_why(rig):
+    await rig.start(ALONE)
+    add, name = rig.api.dra.add_claim, rig.names[0]
+    bad = {
+        "unknown device 'gpu-99'": add("gpu-99"),
+        "has no device of gpu.nvidia.com": add(),
+        "has been made anew": replace(add(name), uid="0123-abcd"),
+        "valid namespace, name and UID": replace(add(name), uid="../../etc/x"),
+        "parameters.colour is not a known field": add(name, configs=[{"kind": "GpuConfig", "colour": 1}]),
+        "interval should be 'Default', 'Short'": add(name, configs=[time_slice("Soon")]),
+        "Percentage should be less than or equal to 100": add(
+            name, configs=[mps(defaultActiveThreadPercentage=101)]
+        ),
+        "Limit should be a quantity": add(name, configs=[mps(defaultPinnedDeviceMemoryLimit="lots")]),
+        "names '7', which is neither": add(
+            name, configs=[mps(defaultPerDevicePinnedMemoryLimit={"7": "1Gi"})]
+        ),
+        "block of the other one": add(name, configs=[gpu_config(strategy="TimeSlicing", mpsConfig={})]),
+        "does not support VFIO": add(name, configs=[{"kind": "VfioDeviceConfig"}]),
+        "takes a GpuConfig": add(
+            {"device": name, "request": "r"}, configs=[mps("MigDeviceConfig", requests=["r"])]
+        ),
+    }
+    good = add(
+        rig.names[1],
+        {"device": "nic-0", "driver": "net.example.com"},
+        configs=[{"driver": "net.example.com"}],
+    )
+    *answers, last = await rig.kubelet.dra.prepare(*bad.values(), good)
+    for words, answer in zip(bad, answers, strict=True):
+        assert words in answer.error
+    assert (last.error, [device.device_name for device in last.devices]) == ("", rig.names[1:])
+    await rig.prepared(name)
+
+
+async def test_a_runtime_with_cdi_off_fails_the_claim(rig):
+    async with containerd(rig.node.root, "v1.7.20", enableCDI=False):
+        await rig.start(ALONE)
+        await rig.api.reports("DraNeedsCdi")
+        assert "enable_cdi = true" in await rig.refused(rig.names[0])
+
+
+async def test_time_slices_and_mps_are_set_for_a_claim_and_undone(make_rig):
+    rig = await make_rig(gpus=3)
+    await rig.start(ALONE)
+    limits = mps(
+        requests=["pair"],
+        defaultActiveThreadPercentage=50,
+        defaultPinnedDeviceMemoryLimit="10Gi",
+        defaultPerDevicePinnedMemoryLimit={"1": "2Gi"},
+    )
+    configs = [time_slice("Long"), time_slice("Short", source="FromClass"), limits]
+    pair = [{"device": name, "request": "pair"} for name in rig.names[1:]]
+    claim = await rig.prepared(rig.names[0], *pair, configs=configs)
+    assert [(gpu.time_slice, gpu.compute_mode) for gpu in rig.node.gpus] == [(3, 0), (0, 3), (0, 3)]
+    [daemon] = rig.node.mps_daemons()
+    assert (daemon.devices, daemon.thread_percentage) == (sorted(rig.uuids[1:]), 50)
+    assert daemon.memory_limits_mib == {0: 10240, 1: 2048}
+    assert rig.edits(claim.answer)[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=10240M,1=2048M"
+
+    await rig.kill()
+    await rig.start_again()
+    assert await rig.prepare(claim) == claim.answer
+    assert [found.pid for found in rig.node.mps_daemons()] == [daemon.pid]
+    await rig.end(claim)
+    assert [(gpu.time_slice, gpu.compute_mode) for gpu in rig.node.gpus] == [(0, 0)] * 3
+    assert (rig.node.mps_daemons(), list(rig.specs())) == ([], ["gpu-node-agent-gpu.json"])
+    assert len(rig.slice_writes()) == 1
+
+
+async def test_claims_share_a_gpu_by_memory(make_rig):
+    rig = await make_rig(gates=ALPHA)
+    await rig.start(ALONE, "--set=dra.shareMemory=true")
+    name = rig.names[0]
+    device = await rig.lists(name)
+    assert device["allowMultipleAllocations"]
+    assert device["capacity"]["memory"]["requestPolicy"]["default"] == "40Gi"
+    small = await rig.prepared(name, consumes={"memory": "4Gi"}, configs=[mps()])
+    large = await rig.prepared(
+        name, consumes={"memory": "30Gi"}, configs=[mps(defaultPinnedDeviceMemoryLimit="35Gi")]
+    )
+    limits = [rig.edits(claim.answer)[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] for claim in (small, large)]
+    assert limits == ["0=4096M", "0=30720M"]
+    assert small.answer.devices[0].share_id != large.answer.devices[0].share_id
+    assert "through MPS" in await rig.refused(name, consumes={"memory": "1Gi"})
+    [daemon] = rig.node.mps_daemons()
+    await rig.end(small)
+    assert rig.node.mps_daemons() == [daemon]
+    await rig.end(large)
+    for _ in range(2):
+        await rig.prepared(name, consumes={"memory": "20Gi"})
+
+
+@pytest.mark.parametrize("label", [{RELEASE_LABEL: "true"}, {"nvidia.com/gpu.deploy.dra-driver": "false"}])
+async def test_pods_can_end_while_paused(rig, label):
+    await rig.start(ALONE)
+    claim = await rig.prepared(rig.names[0], configs=[time_slice("Long")])
+    rig.api.set_labels(label)
+    await rig.offers([])
+    assert next(iter(label)) in await rig.refused(rig.names[1])
+    await rig.end(claim)
+    rig.api.set_labels(dict.fromkeys(label))
+    await rig.offers(rig.names)
+    await eventually(lambda: rig.node.gpus[0].time_slice == 0)
+
+
+async def test_a_prepared_claim_needs_no_api_server_and_a_stale_one_is_swept(rig):
+    await rig.start(ALONE)
+    kept, forgotten, forced = [await rig.prepared(name) for name in rig.names] + [
+        rig.api.dra.add_claim(rig.names[0])
+    ]
+    rig.api.go_down()
+    assert await rig.prepare(kept) == kept.answer
+    assert "cannot be read" in (await rig.kubelet.dra.prepare(forced))[0].error
+    rig.api.come_back()
+
+    # Force-deleted: the claim is gone, and its pod still runs.
+    rig.api.dra.delete_claim(kept)
+    assert f"held by claim default/{kept.name}" in (await rig.kubelet.dra.prepare(forced))[0].error
+    del rig.kubelet.dra.prepared[kept.uid]
+    await rig.prepare(forced)
+
+    await rig.kill()
+    rig.api.dra.delete_claim(forgotten)
+    del rig.kubelet.dra.prepared[forgotten.uid]
+    await rig.start_again()
+    await eventually(lambda: [path.stem for path in rig.records()] == [forced.uid])
+
+
+async def test_a_record_of_version_1_opens(rig):
+    claim = rig.api.dra.add_claim(rig.names[0], name="old")
+    device = {
+        "request": "gpu",
+        "name": rig.names[0],
+        "gpu": rig.uuids[0],
+        "uuid": rig.uuids[0],
+        "place": None,
+    }
+    data = {"uid": claim.uid, "namespace": "default", "name": "old", "devices": [device], "boot": "earlier"}
+    (directory := rig.node.path("/var/lib/gpu-node-agent/claims")).mkdir(parents=True)
+    (directory / f"{claim.uid}.json").write_text(json.dumps({"version": 1, "data": data}))
+    rig.api.go_down()
+    await rig.start(ALONE)
+    await rig.holders("claim default/old")
+
+
+async def test_it_waits_for_nvidias_driver_and_takes_over_its_claims(rig):
+    claim = rig.api.dra.add_claim(rig.names[0], pods=["theirs"], configs=[mps()])
+    rig.kubelet.dra.prepared[claim.uid] = claim
+    (spec := rig.node.path(f"/run/cdi/k8s.gpu.nvidia.com-claim_{claim.uid}.yaml")).parent.mkdir(parents=True)
+    spec.write_text("kind: k8s.gpu.nvidia.com/claim")
+    rival = rig.kubelet.dra.registry / "gpu.nvidia.com-reg.sock"
+    async with serve(rival, Registration("/var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock", print)):
+        await rig.start(ALONE, registers=False)
+        await rig.api.reports("DraTaken")
+        await rig.holders("pod default/theirs")
+        assert not rig.slice_writes()
+    await rig.offers(rig.names)
+    await eventually(rig.records)
+    await rig.kubelet.until(
+        lambda: rig.kubelet.dra.plugin and "gpu-node-agent" in rig.kubelet.dra.plugin.endpoint
+    )
+    assert "held by claim" in await rig.refused(rig.names[0])
+    assert (spec.exists(), rig.node.mps_daemons()) == (True, [])
+    await rig.end(claim)
+    assert not spec.exists()
+
+    async with serve(rival, Registration("/var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock", print)):
+        await finds(rig.agent, "dra-taken")
+        await eventually(lambda: list(rival.parent.iterdir()) == [rival])

@@ -1,0 +1,155 @@
+"""MIG instances that are made for a claim."""
+
+import asyncio
+
+import pytest
+
+from agent.kubelet.sockets import CallError
+from tests.process.dra.rig import ALONE, ALPHA, ON_DEMAND, mps
+from tests.process.sharing.support import eventually, finds
+
+SMALL, HALF = "1g10gb-19-0", "3g40gb-9-4"
+
+
+@pytest.fixture
+async def rig(make_rig):
+    rig = await make_rig(model="h100", gates=ALPHA)
+    rig.part = lambda tail, index=0: f"{rig.names[index]}-mig-{tail}"
+    return rig
+
+
+async def test_instances_come_and_go_with_their_claims(rig):
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.lists(rig.part(SMALL))
+    writes = len(rig.slice_writes())
+    small, half = await asyncio.gather(
+        rig.prepared(rig.part(SMALL), configs=[mps("MigDeviceConfig")]), rig.prepared(rig.part(HALF))
+    )
+    assert rig.layout() == [(0, "1g.10gb"), (4, "3g.40gb")]
+    assert len([path for path in rig.edits(half.answer)[1] if "nvidia-caps" in path]) == 2
+    [daemon] = rig.node.mps_daemons()
+    assert daemon.devices == [device.uuid for device in rig.node.gpus[0].mig if device.start == 0]
+    assert "overlaps" in await rig.refused(rig.part("2g20gb-14-0"))
+    assert "overlaps" in await rig.refused(rig.names[0])
+    assert "admin access makes no instance" in await rig.refused(rig.part("1g10gb-19-2"), admin=True)
+
+    await rig.end(small)
+    assert (rig.layout(), rig.node.mps_daemons()) == ([(4, "3g.40gb")], [])
+    await rig.end(half)
+    assert rig.layout() is None
+    await rig.prepared(rig.names[0])
+    assert len(rig.slice_writes()) == writes
+
+
+async def test_an_instance_of_somebody_elses_is_served_and_never_destroyed(rig):
+    rig.node.set_mig(0, ["3g.40gb"])
+    [theirs] = rig.node.gpus[0].mig
+    rig.api.set_labels({"nvidia.com/mig.config": "all-disabled"})
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.api.labelled({"nvidia.com/mig.config.state": "success"})
+    assert "claims decide" in rig.api.annotations["gpu-node-agent/mig-reason"]
+    name, free = rig.part(f"3g40gb-9-{theirs.start}"), 4 - theirs.start
+    assert (await rig.lists(name))["attributes"]["uuid"] == {"string": theirs.uuid}
+    assert not {rig.names[0], rig.part(f"1g10gb-19-{theirs.start}")} & set(rig.api.dra.devices)
+    await rig.end(await rig.prepared(name), await rig.prepared(rig.part(f"1g10gb-19-{free}")))
+    assert rig.node.gpus[0].mig == [theirs]
+
+
+@pytest.mark.parametrize(("call", "retried"), [(1, False), (2, True), (2, False), (3, True)])
+async def test_a_crash_in_mid_prepare_leaves_nothing_behind(rig, call, retried):
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.lists(rig.part(HALF))
+    rig.node.hang_mig_call(call, after=True)
+    claim = rig.api.dra.add_claim(rig.part(HALF))
+    preparing = asyncio.create_task(rig.kubelet.dra.prepare(claim))
+    await eventually(rig.node.mig_call_hung)
+    await rig.kill()
+    with pytest.raises(CallError):
+        await preparing
+    if not retried:
+        rig.api.dra.delete_claim(claim)
+    await rig.start_again()
+    if retried:
+        await rig.prepare(claim)
+        assert rig.layout() == [(4, "3g.40gb")]
+        await rig.end(claim)
+    await eventually(lambda: rig.layout() is None and not rig.records())
+
+
+async def test_a_call_that_is_cancelled_or_fails_can_be_repeated(rig):
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.lists(rig.part(HALF))
+    claim = rig.api.dra.add_claim(rig.part(HALF))
+    rig.node.fail_mig_call(3)
+    assert "could not create compute instance" in (await rig.kubelet.dra.prepare(claim))[0].error
+    rig.node.hang_mig_call(1)
+    preparing = asyncio.create_task(rig.kubelet.dra.prepare(claim))
+    await eventually(rig.node.mig_call_hung)
+    preparing.cancel()
+    rig.node.clear_faults()
+    await rig.agent.logged(message="Prepared")
+    await rig.prepare(claim)
+    assert rig.layout() == [(4, "3g.40gb")]
+
+
+async def test_an_instance_that_is_still_in_use_is_withheld_and_destroyed_later(rig):
+    await rig.start(ALONE, ON_DEMAND)
+    claim = await rig.prepared(rig.part(HALF))
+    pid = rig.node.add_process(0, mig=0)
+    await rig.end(claim)
+    await finds(rig.agent, "claim-leftover")
+    await rig.api.until(lambda: rig.api.dra.devices.get(rig.part("1g10gb-19-5"), {}).get("taints"))
+    assert "taints" not in rig.api.dra.devices[rig.part(SMALL)]
+    assert "claim-leftover" in await rig.refused(rig.part(HALF))
+    rig.node.remove_process(pid)
+    await eventually(lambda: rig.layout() is None)
+    await rig.api.until(lambda: rig.api.dra.devices and "taints" not in str(rig.api.dra.devices))
+
+
+async def test_an_instances_fault_takes_what_overlaps_it_off_the_slices(make_rig):
+    rig = await make_rig(model="h100", gpus=1, gates=ALPHA[:1])
+    await rig.start(ALONE, ON_DEMAND)
+    half = f"{rig.names[0]}-mig-{HALF}"
+    await rig.prepared(half)
+    rig.node.xid(0, 48, mig=0)
+    await rig.kubelet.dra.hears({half: "UNHEALTHY"})
+    await rig.api.until(lambda: rig.api.dra.devices and half not in rig.api.dra.devices)
+    left = {name.partition("-mig-")[2] for name in rig.api.dra.devices}
+    assert {SMALL, "4g40gb-5-0"} <= left
+    assert not {"", "7g80gb-0-0", "1g10gb-19-6"} & left
+
+
+async def test_damaged_records_are_rebuilt_and_a_reboot_is_made_good(rig):
+    await rig.start(ALONE, ON_DEMAND, "--set=mps.separateKeeper=false")
+    claim = await rig.prepared(rig.part(HALF), pods=["trainer"], configs=[mps("MigDeviceConfig")])
+    rig.api.pods[0]["status"] = rig.api.pods[0].get("status", {}) | {"phase": "Running"}
+    [instance], [daemon], [record] = rig.node.gpus[0].mig, rig.node.mps_daemons(), rig.records()
+    await rig.kill()
+    record.write_text("{")
+    rig.api.go_down()
+    await rig.start_again()
+    await finds(rig.agent, "state-damaged", claim.uid)
+    rig.api.come_back()
+    await eventually(rig.records)
+    assert "overlaps" in await rig.refused(rig.part("1g10gb-19-5"))
+    assert (rig.node.gpus[0].mig, rig.node.mps_daemons()) == ([instance], [daemon])
+
+    await rig.kill()
+    rig.node.reboot()
+    assert rig.layout() is None
+    await rig.start_again()
+    await rig.prepare(claim)
+    assert (rig.layout(), len(rig.node.mps_daemons())) == ([(4, "3g.40gb")], 1)
+    await rig.end(claim)
+    assert rig.layout() is None
+
+
+async def test_the_mig_manager_waits_for_a_claim_on_a_gpu_that_is_its_own(make_rig):
+    rig = await make_rig(gpus=1)
+    await rig.start(ALONE)
+    claim = await rig.prepared(rig.names[0], pods=["trainer"])
+    rig.api.set_labels({"nvidia.com/mig.config": "all-3g.20gb"})
+    await rig.offers([])
+    await rig.api.until(lambda: "default/trainer" in rig.api.annotations.get("gpu-node-agent/mig-reason", ""))
+    await rig.end(claim)
+    await rig.offers(f"{rig.names[0]}-mig-3g20gb-9-{start}" for start in (0, 4))
