@@ -45,9 +45,8 @@ class MpsState:
         shared = {uuid for uuid, role in roles.items() if role.sharing is Sharing.MPS}
         unsettled = {uuid for uuid in shared if self.serving.get(uuid) != roles[uuid]}
         # A claim waits for its own daemon, or for the last claim's to go.
-        unsettled |= {
-            uuid for uuid in self.involved - shared if roles.get(uuid, Role()).resource != DRA_DRIVER
-        }
+        gpus = {uuid for uuid in self.involved - shared if not uuid.startswith("MIG-")}
+        unsettled |= {uuid for uuid in gpus if roles.get(uuid, Role()).resource != DRA_DRIVER}
         return [problems.MPS_CHANGING.found(device=uuid) for uuid in sorted(unsettled)]
 
 

@@ -54,7 +54,9 @@ def _nvlinks(handle: Any) -> dict[str, Any]:
             break
         states.append(state)
     if not any(states):
-        return {"nvlinks": 0 if states else None}
+        # MIG turns them off, and the inventory may not know yet that it is on.
+        mode = states and optional(pynvml.nvmlDeviceGetMigMode, handle)
+        return {"nvlinks": 0 if states and not (mode and mode[0]) else None}
     kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, states.index(1))
     return {"nvlinks": sum(states), "on_nvswitch": kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH}
 

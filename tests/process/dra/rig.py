@@ -12,6 +12,7 @@ from agent.sim.kubelet import StandInKubelet
 ALPHA = ["DRAPartitionableDevices", "DRADeviceTaints", "DRAConsumableCapacity"]
 ALONE = "--set=devicePlugin.enabled=false"
 ON_DEMAND = "--set=dra.dynamicMig=true"
+SEPARATE_KEEPER = "--set=mps.separateKeeper=true"
 SPLIT = "gpu-node-agent/dra-devices"
 
 

@@ -22,21 +22,6 @@ def node(make_node):
     return make_node(gpus=2)
 
 
-@pytest.fixture
-def start_keeper(node):
-    keepers = []
-
-    def start():
-        env = clean_environment() | {"GPU_AGENT_HOST_ROOT": str(node.root)}
-        keepers.append(subprocess.Popen([sys.executable, "-m", "agent", "mps"], env=env))
-        return keepers[-1]
-
-    yield start
-    for keeper in keepers:
-        keeper.terminate()
-        keeper.wait()
-
-
 def limits(node):
     return [(d.devices, d.thread_percentage, d.memory_limits_mib) for d in node.mps_daemons()]
 
@@ -96,7 +81,7 @@ async def test_a_separate_keepers_daemon_outlives_the_agent_but_not_a_release_of
     configs.put(default=sharing(4, "mps", devices=[0], rename="gpu.shared"))
     agent = await start(SEPARATE)
     await finds(agent, "mps-failed", "mps container is not running")
-    start_keeper()
+    start_keeper(node)
     await kubelet.offered(4, SHARED)
     daemons = node.mps_daemons()
 
@@ -122,13 +107,13 @@ async def test_a_new_keeper_adopts_the_daemon_and_replaces_it_when_it_ends(
     node, kubelet, configs, start, start_keeper
 ):
     configs.put(default=sharing(4, "mps", devices=[0]))
-    keeper = start_keeper()
+    keeper = start_keeper(node)
     await start(SEPARATE)
     await kubelet.offered(5)
     [daemon] = node.mps_daemons()
     keeper.kill()
     await kubelet.offered(1)
-    start_keeper()
+    start_keeper(node)
     await kubelet.offered(5)
     assert node.mps_daemons() == [daemon]
     os.kill(daemon.pid, signal.SIGKILL)
