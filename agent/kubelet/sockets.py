@@ -41,10 +41,26 @@ def short_address(path: Path) -> Iterator[str]:
         os.close(directory)
 
 
+@contextmanager
+def _own_cancels_undone() -> Iterator[None]:
+    """grpclib ends a call whose peer dies by cancelling the task, and leaves it marked as cancelled.
+
+    The next timeout around that task would then end it for good, and its task group with it.
+    """
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+    try:
+        yield
+    except (StreamTerminatedError, ProtocolError):
+        while task and task.cancelling() > before:
+            task.uncancel()
+        raise
+
+
 @asynccontextmanager
 async def connect(path: Path, seconds: float | None) -> AsyncIterator[Channel]:
     try:
-        with short_address(path) as address, anyio.fail_after(seconds):
+        with short_address(path) as address, anyio.fail_after(seconds), _own_cancels_undone():
             async with Channel(path=address) as channel:
                 yield channel
     except TimeoutError:

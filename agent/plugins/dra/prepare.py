@@ -80,9 +80,10 @@ class Preparer:
     async def unprepare(self, subject: Subject) -> None:
         """It needs neither the API server nor the driver. What cannot be undone now is undone later."""
         self._specs.remove(subject.uid or "")
-        if claim := self._state.claims.current.by_uid.get(subject.uid or ""):
+        claim = self._state.claims.current.by_uid.get(subject.uid or "")
+        self._book.drop(subject.uid or "")
+        if claim:
             self._hardware.ended(claim)
-            self._book.drop(claim.uid)
             await self._until(lambda: not self._has_stale_mps(devices_of(claim.daemons)))
             await self._hardware.tidy({device.gpu for device in claim.devices})
             self._context.log.info("Unprepared", claim=claim)

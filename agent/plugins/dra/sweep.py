@@ -94,17 +94,15 @@ class Sweeper:
             return
         if withdrawn:
             await anyio.sleep(_SCHEDULER_SECONDS)
+        book = self._context.ledger.claims
         for document, started in await self._cluster.claims_here():
-            async with self._desk.turn(uid := document["metadata"]["uid"]):
-                if uid not in self._state.claims.current.by_uid and (
-                    claim := self._adopted(document, started=started)
-                ):
-                    self._context.ledger.claims.put(claim)
-                    self._context.log.info(
-                        "Learned of a claim from the API server", claim=claim, running=started
-                    )
+            uid = document["metadata"]["uid"]
+            known = uid in self._state.claims.current.by_uid or book.has_just_ended(uid)
+            if not known and (claim := self._adopted(document, started=started)):
+                book.put(claim)
+                self._context.log.info("Learned of a claim from the API server", claim=claim, running=started)
         if self._context.inventory.driver:  # without one, no device could be told by its name
-            self._context.ledger.claims.confirm()
+            book.confirm()
         offers = self._catalog.offers.values()
         back = {offer.uuid for gpu in offers for offer in (gpu, *gpu.parts) if not offer.withheld}
         self._state.exposed.set(Exposed(self._state.exposed.current.uuids - (withdrawn - back)))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
+from time import monotonic
 
 from agent.host.store import Report, Store
 from agent.host.tree import Host
@@ -17,6 +19,7 @@ from agent.model.roles import DRA_DRIVER
 from agent.state.bus import Cell
 
 _DIRECTORY = under(STATE_DIR, "claims")
+_ECHO_SECONDS = 30
 
 
 class ClaimBook:
@@ -28,6 +31,7 @@ class ClaimBook:
         self._report = report
         loaded = [self._store(name.removesuffix(".json")).load() for name in host.names(_DIRECTORY, "*.json")]
         self._damaged = None in loaded
+        self._dropped: dict[str, float] = {}
         cell.set(Claims({claim.uid: claim for claim in loaded if claim}, host.text(BOOT_ID)))
 
     @property
@@ -40,7 +44,13 @@ class ClaimBook:
             self._store(claim.uid).save(claim)
             self._cell.set(replace(claims, by_uid={**claims.by_uid, claim.uid: claim}))
 
+    def has_just_ended(self, uid: str) -> bool:
+        """The API server hears of a pod's end only after its claims have been unprepared."""
+        return monotonic() - self._dropped.get(uid, -inf) < _ECHO_SECONDS
+
     def drop(self, uid: str) -> None:
+        self._dropped = {key: self._dropped[key] for key in filter(self.has_just_ended, self._dropped)}
+        self._dropped[uid] = monotonic()
         claims = self._cell.current
         if uid in claims.by_uid:
             with suppress(OSError):  # it is then swept after the next start

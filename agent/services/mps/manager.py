@@ -42,6 +42,7 @@ class MpsManager:
         self._modes: dict[str, int] = {}
         self._checked: dict[str, float] = {}
         self._failures: dict[str, str] = {}
+        self._accounted_for: set[str] = set()
         self._keeping = False
         # Said before any task runs, or a driver that is to be released at once would pass for free.
         state.mps.set(MpsState(daemons=len(self._statuses())))
@@ -86,7 +87,10 @@ class MpsManager:
         claims, roles = self._state.claims.current, self._state.roles.current.by_uuid
         wanted = {name: limits for claim in claims.prepared for name, limits in claim.daemons.items()}
         if not claims.complete:  # a record may be lost, and its daemon have clients
-            wanted = ordered.daemons | wanted
+            self._accounted_for |= wanted.keys()
+            wanted |= {
+                name: limits for name, limits in ordered.daemons.items() if name not in self._accounted_for
+            }
         for_claims = {
             device.uuid
             for gpu, device in all_devices(gpus)

@@ -53,9 +53,7 @@ async def test_partitions_come_with_their_counters_in_each_releases_form(make_ri
     await rig.lists(f"{rig.names[1]}-mig-1g10gb-19-6")
     devices, pool = rig.api.dra.devices, rig.api.dra.pool
     assert (len(devices), len(pool)) == (2 * 26, slices)
-    sets = {
-        each["name"]: each["counters"] for found in pool for each in found.get("sharedCounters", ())
-    }
+    sets = {each["name"]: each["counters"] for found in pool for each in found.get("sharedCounters", ())}
     [everything] = devices[rig.names[0]]["consumesCounters"]
     assert everything["counters"] == sets[everything["counterSet"]]
     [half] = devices[f"{rig.names[0]}-mig-3g40gb-9-4"]["consumesCounters"]

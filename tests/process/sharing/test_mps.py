@@ -2,15 +2,12 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 from grpclib.exceptions import GRPCError
 
 from agent.model.coordination import RELEASE_LABEL
 from agent.services.node.status import DRIVER_LABEL
-from agent.sim.demo.process import clean_environment
 from agent.sim.kubelet import GPU
 from tests.process.sharing.support import SHARED, eventually, finds, renamed, sharing
 

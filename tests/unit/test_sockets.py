@@ -1,0 +1,21 @@
+import asyncio
+
+import anyio
+import pytest
+
+from agent.kubelet.pod_resources import list_holds
+from agent.kubelet.sockets import CallError
+
+
+async def test_a_peer_that_dies_in_mid_call_does_not_spoil_a_later_timeout(tmp_path):
+    async def hang_up(reader, writer):
+        await reader.read(1)
+        writer.transport.abort()
+
+    async with await asyncio.start_unix_server(hang_up, tmp_path / "s"):
+        with anyio.CancelScope() as scope:
+            with pytest.raises(CallError):
+                await list_holds(tmp_path / "s")
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert scope.cancelled_caught
