@@ -162,15 +162,10 @@ class Preparer:
         return prepared
 
     async def _await_daemons(self, claim: Claim) -> None:
-        def failure() -> str | None:
-            return next(filter(None, map(self._state.mps.current.failures.get, claim.daemons)), None)
-
-        def are_up() -> bool:
-            return claim.daemons.items() <= self._state.mps.current.up.items()
-
-        await self._until(lambda: are_up() or bool(failure()))
-        if not are_up():
-            raise ClaimError(f"MPS cannot be set up: {failure() or 'its daemon is still starting'}")
+        mps = self._state.mps
+        if not await self._until(lambda: claim.daemons.items() <= mps.current.up.items()):
+            failure = next(filter(None, map(mps.current.failures.get, claim.daemons)), None)
+            raise ClaimError(f"MPS cannot be set up: {failure or 'its daemon is still starting'}")
 
     def _find(self, name: str) -> Device:
         if (gpu := self._catalog.gpu_named(name)) and gpu.uuid not in self._catalog.offers:
