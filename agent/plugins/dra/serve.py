@@ -96,7 +96,7 @@ def _say_what_hinders(context: Context[DraSettings]) -> bool:
         findings.append(replace(problems.GPUS_PAUSED.found(f"dra is paused by {pause}."), api=GpuApi.DRA))
     runtime = state.runtime.current
     if runtime and (objection := cdi_objection(state.settings.current.injection, runtime)):
-        message = f"No claim can be prepared, because {objection}."
+        message = f"No claim can be prepared, because {objection.reason}."
         findings.append(DRA_NEEDS_CDI.found(message, evidence=[f"according to {runtime.source}"]))
     context.report(findings)
     state.plugins.update(context.name, phase=Phase.PAUSED if pause else Phase.RUNNING)
