@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Annotated, Any, Self
 
 import orjson
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_snake
 
 from agent.model.roles import MAX_REPLICAS
@@ -59,7 +59,8 @@ def _json(value: Any) -> Any:
 
 
 ResourceName = Annotated[str, AfterValidator(_resource_name)]
-Selector = Annotated[tuple[Annotated[str, BeforeValidator(_term)], ...], CommaSeparated]
+_Term = Annotated[str, BeforeValidator(_term), WithJsonSchema({"type": ["string", "integer"]})]
+Selector = Annotated[tuple[_Term, ...], CommaSeparated]
 
 
 class NamingRule(Section):

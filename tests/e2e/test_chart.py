@@ -70,6 +70,7 @@ def test_settings_become_variables(render):
     settings = {
         "devicePlugin": {"enabled": False},
         "http": {"port": 9500},
+        "dra": {"devices": [0, "*T4*"]},
         "injection": {"strategies": ["cdi-annotations", "cdi-cri"]},
         "log": {"format": "json"},
     }
@@ -77,6 +78,7 @@ def test_settings_become_variables(render):
     ours = {name: value for name, value in environment(render(values)).items() if "GPU_AGENT_" in name}
     assert ours == {
         "GPU_AGENT_DEVICE_PLUGIN__ENABLED": "false",
+        "GPU_AGENT_DRA__DEVICES": "0,*T4*",
         "GPU_AGENT_HTTP__PORT": "9500",
         "GPU_AGENT_INJECTION__STRATEGIES": "cdi-annotations,cdi-cri",
         "GPU_AGENT_KUBELET__DIR": "/var/lib/k0s/kubelet",

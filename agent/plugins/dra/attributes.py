@@ -56,6 +56,8 @@ def attributes_of(device: Device, traits: Traits, snapshot: Snapshot) -> Attribu
         "driverVersion": snapshot.driver and list(map(int, re.findall(r"[0-9]+", snapshot.driver.version))),
         "cudaDriverVersion": (cuda // 1000, cuda % 1000 // 10) if cuda else None,
     }
+    # NVIDIA's driver has dropped `index`, but its examples still select by it.
+    numbers = {"numaNode": gpu.numa_node, "index": None if device.profile else gpu.index}
     return {
         **{name: {"string": _fitted(text)} for name, text in texts.items() if text},
         **{
@@ -63,7 +65,7 @@ def attributes_of(device: Device, traits: Traits, snapshot: Snapshot) -> Attribu
             for name, parts in versions.items()
             if parts
         },
-        **({"numaNode": {"int": gpu.numa_node}} if gpu.numa_node is not None else {}),
+        **{name: {"int": number} for name, number in numbers.items() if number is not None},
     }
 
 
