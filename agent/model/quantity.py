@@ -10,6 +10,7 @@ _FACTORS = {
     **{suffix: Decimal(1000) ** n for n, suffix in enumerate("kMGTPE", 1)},
     **{suffix: Decimal(1000) ** -n for n, suffix in enumerate("mun", 1)},
 }
+_LARGEST = 2**63 - 1  # Kubernetes caps them there too
 _QUANTITY = re.compile(
     r"\+?([0-9]{1,24}\.?[0-9]{0,24}|\.[0-9]{1,24})(?:([eE][+-]?[0-9]{1,2})|([A-Za-z]{0,2}))"
 )
@@ -20,7 +21,7 @@ def parse_quantity(text: object) -> int:
     found = _QUANTITY.fullmatch(str(text).strip())
     if found is None or (found[3] or "") not in _FACTORS:
         raise ValueError("should be a quantity such as 10Gi")
-    return int(Decimal(found[1] + (found[2] or "")) * _FACTORS[found[3] or ""])
+    return min(int(Decimal(found[1] + (found[2] or "")) * _FACTORS[found[3] or ""]), _LARGEST)
 
 
 def quantity(number: int) -> str:

@@ -7,9 +7,9 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-# Stored profiles are held to these. The planner tries every arrangement, so a damaged number would hang it.
-_Count = Annotated[int, Field(ge=1, le=16)]
-_Start = Annotated[int, Field(ge=0, lt=16)]
+# Stored files are held to these. The planner tries every arrangement, so a damaged number would hang it.
+SliceCount = Annotated[int, Field(ge=1, le=16)]
+SliceIndex = Annotated[int, Field(ge=0, lt=16)]
 _ATTRIBUTE = r"[a-zA-Z][a-zA-Z0-9.]*(?<!\.)"
 _NAME = re.compile(
     rf"(?:([1-9][0-9]?)c\.)?([1-9][0-9]?)g\.([0-9]{{1,4}})gb(?:([+-])({_ATTRIBUTE}(?:,{_ATTRIBUTE})*))?"
@@ -44,10 +44,10 @@ class Profile:
 
     name: str
     id: int
-    slices: _Count
+    slices: SliceCount
     most: Annotated[int, Field(ge=0, le=16)]
-    size: _Count
-    starts: Annotated[tuple[_Start, ...], Field(max_length=16)]
+    size: SliceCount
+    starts: Annotated[tuple[SliceIndex, ...], Field(max_length=16)]
     memory_mib: int = 0
     multiprocessors: int = 0
     engines: tuple[tuple[str, int], ...] = ()

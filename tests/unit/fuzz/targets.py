@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 
+import orjson
 import yaml
 
 from agent.errors import UsageError
@@ -24,8 +25,10 @@ from agent.host.store import Store
 from agent.host.tree import Host
 from agent.kube.patches import OWNED, next_patch
 from agent.kubelet.checkpoint import parse_checkpoint
+from agent.kubelet.dra import ClaimError
 from agent.migration.convert import convert
 from agent.migration.inputs import read_inputs
+from agent.model.claims import Claim, Claimed
 from agent.model.coordination import Requests
 from agent.model.driver import Driver
 from agent.model.holders import Hold
@@ -34,9 +37,12 @@ from agent.model.mig.layout import Profile, parse_kind
 from agent.model.mig.planner import UnfitError, plan_layout
 from agent.model.mps import daemon_limits
 from agent.model.node import NodeView, Wish
+from agent.model.quantity import parse_quantity
 from agent.model.roles import Role
 from agent.model.runtime import Runtime
 from agent.model.selector import parse_term, parse_terms, selects
+from agent.plugins.dra.allocation import clash, configured
+from agent.plugins.dra.hardware import _Journal as DraJournal
 from agent.plugins.health.book import Book, Memory
 from agent.plugins.health.explain import finding_of
 from agent.plugins.health.lines import Xid, parse_line
@@ -48,6 +54,7 @@ from agent.registry import plugin_options
 from agent.services.config.reload import LastGood
 from agent.services.diagnosis.checks import Checked, run_checks, watched_paths
 from agent.services.diagnosis.facts import Facts
+from agent.services.ledger.claims import claim_holds
 from agent.services.mig.configs import choose, configs_for
 from agent.services.mig.journal import Journal
 from agent.services.mps.orders import DaemonStatus, Orders
@@ -407,3 +414,43 @@ def stored_mps_status(_):
 )
 def stored_validation(memory):
     verdicts.failures(memory.verdicts)
+
+
+_PART = {"request": "a", "name": "gpu-0", "gpu": GPU.uuid, "uuid": GPU.uuid, "share_id": "s", "time_slice": 1}
+_SHARER = Claim("v", "n", "other", devices=(Claimed(**_PART | {"time_slice": 2}),))
+_CLAIM = {"uid": "u", "namespace": "n", "name": "c", "boot": "b", "daemons": {"d": _LIMITS}}
+
+
+@stored(Claim, *(_CLAIM | {"devices": [_PART | more]} for more in ({}, {"place": ["1g.5gb", 0, 1]})))
+def stored_claim(claim):
+    clash(_SHARER, claim)
+    list(claim_holds({claim.uid: claim}, [], (GPU,)))
+
+
+@stored(DraJournal, {"boot": "b", "gpus": {"a": {"instances": [["1g.5gb", 0, 1]], "time_slice": 3}}})
+def stored_dra_journal(journal):
+    for changes in journal.gpus.values():
+        assert all(place.overlaps(place) for place in changes.instances)
+
+
+_MPS = {"defaultActiveThreadPercentage": 50, "defaultPerDevicePinnedMemoryLimit": {"0": "1.5Gi"}}
+_SHARING = ({"strategy": "MPS", "mpsConfig": _MPS}, {"strategy": "TimeSlicing", "timeSlicingConfig": {}})
+_GPU_CONFIG = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
+
+
+@target(*(json.dumps(_GPU_CONFIG | {"sharing": sharing}) for sharing in _SHARING))
+def claim_config(data, _):
+    """Anyone who can make a claim writes this, and the API server checks only that it is JSON."""
+    with suppress(orjson.JSONDecodeError):
+        config = [{"opaque": {"driver": "gpu.nvidia.com", "parameters": orjson.loads(data)}}]
+        try:
+            claim = configured(_SHARER, {"status": {"allocation": {"devices": {"config": config}}}})
+        except ClaimError as error:
+            claim = str(error)
+        assert_usable(claim)
+
+
+@target("1.5Gi", "500M", "2e9", "100m", "+3.Ki", "12E")
+def quantity(data, _):
+    with suppress(ValueError):
+        assert_usable(parse_quantity(data.decode(errors="replace")))
