@@ -9,8 +9,10 @@ import anyio
 from agent.cli.terminal import Terminal, text
 from agent.errors import AgentError
 from agent.sim.apiserver import StandInApiServer
+from agent.sim.demo.claims import DRA_FLAGS
 from agent.sim.demo.process import AgentProcess
-from agent.sim.demo.scenes import GPUS, Stage, play
+from agent.sim.demo.scenes import play
+from agent.sim.demo.stage import GPUS, Stage
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
@@ -40,9 +42,10 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
         StandInApiServer(node.root.parent) as api,
         StandInKubelet(node.root) as kubelet,
         AgentProcess(
-            node.root, f"--config-file={config}", "--mig-strategy=mixed", *_BRISK, env=api.env
+            node.root, f"--config-file={config}", "--mig-strategy=mixed", *DRA_FLAGS, *_BRISK, env=api.env
         ) as agent,
     ):
+        api.dra.act_as(36)
         try:
             await play(Stage(node, kubelet, api, agent, terminal, config))
         except AgentError as error:

@@ -15,6 +15,7 @@ from agent.registry import plugin_options
 from agent.services.config.reload import Configuration
 from agent.services.mig.alone import workshop
 from agent.services.mig.configs import configs_for
+from agent.services.mig.handover import left_to_claims
 from agent.services.mig.journal import Order
 from agent.services.mig.plan import Reading, plan_node, read_node
 from agent.services.mig.procedure import Stage
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _list(arguments: argparse.Namespace, settings: Settings) -> int:
     file = _file(arguments, settings)
-    reading, _ = await _read(settings)
+    reading, *_ = await _read(settings)
     names = list(configs_for(file, reading.states))
     if arguments.json:
         print_json({"gpus": list(map(describe_gpu, reading.states)), "configs": names})
@@ -107,7 +108,7 @@ async def _apply(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 async def _export(arguments: argparse.Namespace, settings: Settings) -> int:
-    reading, _ = await _read(settings)
+    reading, *_ = await _read(settings)
     _require_every_gpu(reading)
     document = as_config(reading.states)
     if arguments.json:
@@ -122,26 +123,27 @@ async def _export(arguments: argparse.Namespace, settings: Settings) -> int:
 
 async def _planned(arguments: argparse.Namespace, settings: Settings) -> tuple[Order, Plan, Reading]:
     file = _file(arguments, settings)
-    reading, holders = await _read(settings)
+    reading, holders, spared = await _read(settings)
     names = list(configs_for(file, reading.states))
     if arguments.config is None and (len(names) > 1 or file is None):
         raise UsageError(f"Name a config: {', '.join(names)}.")
     order = Order(names[0] if arguments.config is None else arguments.config, file)
     try:
-        changes = plan_node(order, reading.states)
+        changes = plan_node(order, reading.states, spared)
     except UsageError as error:
         raise AgentError("\n".join([str(error), *reading.unreadable])) from None
     return order, Plan(order.name, reading.states, changes, holders), reading
 
 
-async def _read(settings: Settings) -> tuple[Reading, Holders]:
+async def _read(settings: Settings) -> tuple[Reading, Holders, set[str]]:
+    """Also the GPUs whose layout claims decide."""
     async with workshop(settings, may_change=False) as shop:
         holders = await shop.ledger.refresh()
         gpus = shop.state.inventory.current.gpus
         reading = await read_node(shop.driver.nvml, gpus, holders, KnownProfiles(shop.host))
     if not reading.states:
         _require_every_gpu(reading)
-    return reading, holders
+    return reading, holders, left_to_claims(shop.state)
 
 
 def _require_every_gpu(reading: Reading) -> None:

@@ -1,5 +1,6 @@
 """`gpu-agent demo`."""
 
+import re
 import shlex
 import signal
 import subprocess
@@ -16,6 +17,7 @@ def test_it_plays_every_scene_whatever_the_shell_has_set_and_tidies_up(gpu_agent
     assert "from /run/nvidia/driver/usr/lib64/libcuda.so.550.90.07" in done.stdout
     assert "warning toolkit-root-wrong" in done.stdout
     assert "With that edit made, it has 0 findings." in done.stdout
+    assert re.search(r"Prepared +2g.20gb\s+Ended +MIG off", done.stdout)
     assert "The kubelet has 16 of them, and 8 were never touched." in done.stdout
     assert not list(tmp_path.glob("gpu-agent-demo-*"))
 

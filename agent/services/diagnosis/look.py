@@ -23,6 +23,7 @@ from agent.services.diagnosis.files_only import shows_its_modules, survey_files
 from agent.services.diagnosis.holders import Holders, find_holders
 from agent.services.driver.survey import Surveyor
 from agent.services.injection.injector import decide
+from agent.services.node.requests import stored_requests
 from agent.services.runtime.probe import identify_runtime
 from agent.settings.core import DriverSettings, Settings
 from agent.state.offers import objections
@@ -154,8 +155,9 @@ def _as_the_agent_would(facts: Facts) -> tuple[list[Finding], list[Finding | Ski
     rest: list[Finding | Skipped] = []
     if snapshot.driver:
         rest += decide(host, snapshot, snapshot.driver, facts.runtime, settings.injection)[2]
-        rest += objections(snapshot.gpus, settings, {})
-        rest += assign_roles(snapshot.gpus, settings).flaws
+        annotations = stored_requests(host).annotations
+        rest += objections(snapshot.gpus, settings, annotations)
+        rest += assign_roles(snapshot.gpus, settings, annotations).flaws
     if host.resolve(socket := registration_socket(host, settings.kubelet)):
         rest += neighbours.second_plugin(facts)
     else:

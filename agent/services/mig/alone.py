@@ -11,6 +11,7 @@ from agent.host.tree import Host
 from agent.model.inventory import DriverState, Snapshot
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.ledger.ledger import Ledger
+from agent.services.node.requests import stored_requests
 from agent.services.runtime.probe import identify_runtime
 from agent.settings.core import Settings
 from agent.state.shared import State
@@ -29,6 +30,7 @@ async def workshop(settings: Settings, *, may_change: bool) -> AsyncIterator[Wor
     options = {"prepare_node": may_change and settings.driver.prepare_node, "fail_on_init_error": False}
     state = State(settings.model_copy(update={"driver": settings.driver.model_copy(update=options)}))
     host = Host(settings.host)
+    state.requests.set(stored_requests(host))
     driver = DriverWatcher(state, host)
     state.runtime.set(await identify_runtime(host))
     try:

@@ -39,13 +39,9 @@ def plan_node(order: Order, states: list[MigState], spared: Container[str] = ())
     """By UUID, for the GPUs that must change. Raises UsageError."""
     wanted = choose(configs_for(order.file, states), order.name, states)
     changes = {}
-    for state in states:
+    for state in (state for state in states if state.uuid not in spared):
         try:
-            target = (
-                plan_layout(state, wanted[state.uuid])
-                if state.uuid in wanted and state.uuid not in spared
-                else None
-            )
+            target = plan_layout(state, wanted[state.uuid]) if state.uuid in wanted else None
         except UnfitError as error:
             raise UsageError(
                 f"{order.name} does not fit GPU {state.index} ({state.name}): {error}."

@@ -6,9 +6,16 @@ from agent.model.coordination import REQUEST_ANNOTATIONS, Requests
 from agent.model.node import NodeView
 from agent.state.shared import State
 
+_FILE = "requests.json"
+
+
+def stored_requests(host: Host) -> Requests:
+    """For commands that do not read the Node."""
+    return Store(host, _FILE, Requests).load() or Requests()
+
 
 async def follow_requests(state: State, host: Host) -> None:
-    store = Store(host, "requests.json", Requests, state.findings.report)
+    store = Store(host, _FILE, Requests, state.findings.report)
     state.requests.set(stored := store.load() or Requests())
     with state.bus.subscribe(NodeView) as changes:
         async for _ in changes:

@@ -2,40 +2,27 @@
 
 import json
 import sys
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 import anyio
 
 from agent.cli.status import show_status
-from agent.cli.terminal import Terminal, text
+from agent.cli.terminal import text
 from agent.model.coordination import RELEASE_LABEL
 from agent.plugins.mig.cluster import REASON, STATE_LABEL
 from agent.plugins.mig.manager import CONFIG_LABEL
 from agent.services.node.status import CONDITION, DRIVER_LABEL
-from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.capabilities import stand_in_for_capability_nodes
-from agent.sim.demo.process import AgentProcess, clean_environment
-from agent.sim.kubelet import StandInKubelet
-from agent.sim.node import SimNode
+from agent.sim.demo.claims import claim_gets_an_instance
+from agent.sim.demo.process import clean_environment
+from agent.sim.demo.stage import GPUS, Stage
 from agent.sim.runtimes import Choices
 
-GPUS = 8
 _HALF = "nvidia.com/mig-3g.40gb"
 _NEW_DRIVER = "570.133.20"
 _VERSION_LABEL = "nvidia.com/cuda.driver-version.full"
-
-
-@dataclass(frozen=True, slots=True)
-class Stage:
-    node: SimNode
-    kubelet: StandInKubelet
-    api: StandInApiServer
-    agent: AgentProcess
-    terminal: Terminal
-    config: Path
 
 
 async def no_driver_yet(stage: Stage) -> None:
@@ -234,6 +221,7 @@ SCENES = (
     driver_is_upgraded,
     gpu_fails_and_recovers,
     doctor_finds_the_cause,
+    claim_gets_an_instance,
     gpus_are_partitioned,
 )
 
