@@ -8,6 +8,7 @@ from tests.e2e.harness.pod import Pod
 from tests.e2e.harness.shell import LAB
 from tests.e2e.harness.waiting import eventually
 from tests.e2e.harness.workload import Workload
+from tests.e2e.test_nvidia_runtime import PEERS, REAL, gpu_nodes, needs_peers
 
 CONFIG = "/etc/containerd/config.toml"
 # No kernel driver is behind the node, so it can be held only in a way that does not open it.
@@ -50,6 +51,20 @@ def test_a_one_off_pod_finds_why_nvidias_runtime_fails(node, sim):
     report = one_off(node, "general")
     assert codes(report) == ["device-access-denied", "toolkit-root-wrong"]
     assert "the device cgroup forbids it" in report["findings"][0]["evidence"][0]
+
+
+@needs_peers
+def test_a_one_off_pod_finds_why_pods_of_nvidias_plugin_get_no_gpu(node, sim):
+    sim.create("--gpus=2")
+    node.use_runtime(nvidia=REAL)
+    plugin = f"{PEERS}/nvidia-device-plugin --driver-root-ctr-path=/"
+    pid = node.sh(f"setsid {plugin} </dev/null &>/dev/null & echo $!").strip()
+    try:
+        node.await_allocatable(2)
+        assert gpu_nodes(Workload.start(node, gpus=1).probe()) == set()
+        assert codes(one_off(node)) == ["nvidia-plugin-not-honoured", "other-plugin-serves"]
+    finally:
+        node.run("kill", pid)
 
 
 def test_in_the_agents_pod_it_names_holders_and_settings_that_containerd_lost(node, sim, release):

@@ -148,12 +148,6 @@ GPUS_LEAK = Problem(
     "Pods that ask for no GPU get all of them if they set NVIDIA_VISIBLE_DEVICES=all, as CUDA images do.",
     "Make runc or crun the default runtime. The agent needs no NVIDIA runtime.",
 )
-SECOND_DEVICE_PLUGIN = Problem(
-    "second-device-plugin",
-    WARNING,
-    "Another device plugin serves NVIDIA GPUs on this node.",
-    "Take it off this node when the agent is to serve the GPUs. Its pods keep running.",
-)
 
 # The cluster
 

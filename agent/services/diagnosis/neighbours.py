@@ -9,6 +9,7 @@ from agent.host.kubelet import kubelet_path
 from agent.kubelet.sockets import short_address
 from agent.model.injection import CDI_STRATEGIES, TOOLKIT_STRATEGIES, Strategy
 from agent.model.problems import host as faults
+from agent.model.problems.validation import OTHER_PLUGIN_SERVES
 from agent.services.diagnosis.facts import Facts, Results, Skipped, sentence
 from agent.services.diagnosis.specs import parse_yaml
 from agent.services.injection.remedy import remedy
@@ -68,7 +69,8 @@ def second_plugin(facts: Facts) -> Results:
             *(f"{path}: is its socket" for path in sockets),
             *(f"/proc/{pid}: {DEVICE_PLUGIN}" for pid in pids),
         ]
-        yield faults.SECOND_DEVICE_PLUGIN.found(evidence=evidence)
+        message = "Another device plugin serves this node's GPUs. An agent here waits until it stops."
+        yield OTHER_PLUGIN_SERVES.found(message, evidence=evidence)
 
 
 def dra_driver(facts: Facts) -> str | None:

@@ -60,7 +60,7 @@ EXPECTED = {
     "stale-spec": ("cdi-spec-stale", "libcuda.so.535.183.01, but the driver is 550.90.07"),
     "conflicting-specs": ("cdi-spec-conflict", "/etc/cdi/nvidia.yaml: defines nvidia.com/gpu=all"),
     "malformed-config": ("host-file-unreadable", "/etc/containerd/config.toml is not valid TOML", "line 8"),
-    "second-plugin": ("second-device-plugin", "nvidia-gpu.sock"),
+    "second-plugin": ("other-plugin-serves", "nvidia-gpu.sock"),
     "nvidia-plugin-ignored": ("nvidia-plugin-not-honoured", "not set, which means envvar", "k3s/config.yaml"),
 }
 
