@@ -164,5 +164,14 @@ openshift:
   # Lets the agent use the privileged SecurityContextConstraints. auto: if the cluster has that API.
   scc: auto
 
+# The pod of `helm test` (docs/validator.md). It also has the agent's nodeSelector, affinity and tolerations.
+test:
+  # It asks for one of these. Name another where GPUs are renamed or split: nvidia.com/mig-1g.5gb
+  resource: nvidia.com/gpu
+  # What its claim asks for, with DRA.
+  deviceClass: gpu.nvidia.com
+  # To test one node: {kubernetes.io/hostname: NAME}
+  nodeSelector: {}
+
 # Names the objects, in place of the release's name.
 fullnameOverride: ""

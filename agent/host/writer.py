@@ -21,6 +21,7 @@ WRITABLE = (
     f"{RUN_DIR}/**/*",
     "/**/gpu-node-agent-*.json",  # CDI specs
     "/**/k8s.gpu.nvidia.com-claim_*.yaml",  # those of NVIDIA's DRA driver, deleted when their claims end
+    "/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json",  # for pods that NVIDIA's plugin started
     "/**/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
     "/**/features.d/*",  # NFD's feature file, if one is configured
     "/run/nvidia/validations/[!.]*-ready",  # the GPU Operator's, if that is configured

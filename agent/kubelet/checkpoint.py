@@ -1,10 +1,14 @@
 """The device manager's checkpoint. It has init containers too, but keeps pods that have ended for a while."""
 
 from base64 import b64decode
+from dataclasses import replace
 
 import orjson
+from google.protobuf.message import DecodeError
 
-from agent.model.holders import Hold
+from agent.kubelet.wire.device_plugin_pb2 import Grant
+from agent.model.holders import Hold, Reply
+from agent.model.injection import UUIDS_VARIABLE
 from agent.model.mps import PIPE_VARIABLE
 from agent.model.node import Subject
 
@@ -20,8 +24,29 @@ def parse_checkpoint(content: bytes) -> list[Hold]:
             groups = by_numa_node.values() if isinstance(by_numa_node, dict) else [by_numa_node]
             ids = frozenset(str(id_) for group in groups for id_ in group or ())
             pod = Subject("", "", str(entry["PodUID"]))
-            mps = PIPE_VARIABLE.encode() in b64decode(entry.get("AllocResp") or "")
-            holds.append(Hold(str(entry["ResourceName"]), ids, pod, str(entry["ContainerName"]), mps))
+            reply = b64decode(entry.get("AllocResp") or "")
+            hold = Hold(str(entry["ResourceName"]), ids, pod, str(entry["ContainerName"]))
+            holds.append(replace(hold, mps=PIPE_VARIABLE.encode() in reply, inherited=_if_foreign(reply)))
     except (LookupError, TypeError) as error:
         raise ValueError(f"unexpected content: {error!r}") from None
     return holds
+
+
+def _if_foreign(reply: bytes) -> Reply | None:
+    if not reply or UUIDS_VARIABLE.encode() in reply:
+        return None
+    try:
+        grant = Grant.FromString(reply)
+    except DecodeError:  # the hold counts all the same
+        return None
+    lists = [names for key, names in grant.annotations.items() if key.startswith("cdi.k8s.io/")]
+    names = {
+        *(device.name for device in grant.cdi_devices),
+        *(n for names in lists for n in names.split(",")),
+    }
+    paths = {*(mount.host_path for mount in grant.mounts), *(node.host_path for node in grant.nodes)}
+    # Annotations with another prefix are for NVIDIA's runtime too.
+    for_toolkit = grant.env.get("NVIDIA_VISIBLE_DEVICES", "void") != "void" or len(grant.annotations) > len(
+        lists
+    )
+    return Reply(tuple(sorted(names)), tuple(sorted(paths - {"/dev/null"})), for_toolkit and not names)

@@ -144,6 +144,17 @@ def socket_identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
+def is_served(path: Path) -> bool:
+    """Whether somebody listens. A program that was killed leaves its socket behind. This never blocks."""
+    try:
+        with short_address(path) as address, socket.socket(socket.AF_UNIX) as client:
+            client.setblocking(False)
+            client.connect(address)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # its queue is full
+    return True
+
+
 @asynccontextmanager
 async def serve(path: Path, *services: "IServable") -> AsyncIterator[Listening]:
     """Raises OSError if the socket cannot be made. Only its owner can open it."""

@@ -7,6 +7,15 @@ from agent.model.roles import device_of
 
 
 @dataclass(frozen=True, slots=True)
+class Reply:
+    """What another plugin's answer to Allocate counts on."""
+
+    cdi_devices: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    needs_toolkit: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Hold:
     """IDs of one resource that the kubelet gave to one container."""
 
@@ -19,6 +28,9 @@ class Hold:
     """Whether it was made an MPS client. Only the checkpoint tells."""
     claim: Subject | None = None
     """Through which the pod has it. `ids` are then UUIDs."""
+    inherited: Reply | None = None
+    fits_no_role: bool = False
+    """Another plugin granted it in a way that lets nobody else have the GPU meanwhile."""
 
     @property
     def devices(self) -> set[str]:

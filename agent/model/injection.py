@@ -8,6 +8,8 @@ from typing import NamedTuple
 from agent.model.devices import DeviceNode
 from agent.model.paths import ContainerPath, HostPath
 
+UUIDS_VARIABLE = "ALLOCATED_GPU_UUIDS"
+
 
 class Strategy(StrEnum):
     AUTO = "auto"

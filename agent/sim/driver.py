@@ -104,7 +104,11 @@ class Driver:
         """Leave the traces of the programs that run beside a driver."""
         tree, platform = self.tree.owned_by(_SERVICES), PLATFORMS[self.state.platform]
         if "persistenced" in self.state.extras:
-            tree.socket(os.path.join(platform.dev_root, "run/nvidia-persistenced/socket"))
+            path = os.path.join(platform.dev_root, "run/nvidia-persistenced/socket")
+            if self.state.live:  # GPU pods get it, and their libraries have no other way to the daemon.
+                tree.link(path, f"{STATE_DIRECTORY}/{self._store.socket.name}")
+            else:
+                tree.socket(path)
         if "gds" in self.state.extras:
             tree.write("/etc/cufile.json", "{}\n")
             tree.directory("/run/udev")

@@ -70,6 +70,22 @@ true
 {{- end -}}
 {{- end -}}
 
+{{/* The newest DRA API that the cluster serves. */}}
+{{- define "agent.draApi" -}}
+{{- /* `helm template` claims every API that Helm knows, so the cluster's release is checked too. */ -}}
+{{- $version := "" -}}
+{{- range $minor, $name := dict "32" "v1beta1" "33" "v1beta2" "34" "v1" -}}
+  {{- $candidate := printf "resource.k8s.io/%s" $name -}}
+  {{- if and ($.Capabilities.APIVersions.Has $candidate) (semverCompare (printf ">=1.%s.0-0" $minor) $.Capabilities.KubeVersion.Version) -}}
+    {{- $version = $candidate -}}
+  {{- end -}}
+{{- end -}}
+{{- if not $version -}}
+  {{- fail "DRA needs the API group resource.k8s.io, which this cluster does not serve. Use Kubernetes 1.34, or on 1.32 and 1.33 turn on that group and the DynamicResourceAllocation gate" -}}
+{{- end -}}
+{{- $version -}}
+{{- end -}}
+
 {{/* Not empty if the agent needs OpenShift's privileged SCC. */}}
 {{- define "agent.needsScc" -}}
 {{- $wanted := toString .Values.openshift.scc -}}

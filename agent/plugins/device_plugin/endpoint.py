@@ -7,6 +7,7 @@ to us to register again.
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from hashlib import sha256
 from pathlib import Path
 
@@ -49,6 +50,10 @@ def socket_name(resource: str) -> str:
     if len(name) > _MAX_NAME:  # the kubelet must be able to dial the whole path
         name = f"{name[: _MAX_NAME - 9]}-{sha256(name.encode()).hexdigest()[:8]}"
     return _SOCKET.format(name)
+
+
+def is_own_socket(name: str) -> bool:
+    return fnmatchcase(name, _SOCKET.format("*"))
 
 
 def remove_old_sockets(context: Context[DevicePluginSettings]) -> None:

@@ -1,4 +1,4 @@
-"""One endpoint for each resource on offer."""
+"""One endpoint for each resource on offer, unless another plugin serves the GPUs."""
 
 from functools import partial
 
@@ -13,6 +13,8 @@ from agent.plugins.device_plugin.endpoint import (
     kubelet_directory,
     remove_old_sockets,
 )
+from agent.plugins.device_plugin.inherited import keep_restartable
+from agent.plugins.device_plugin.rivals import Rivals
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 
 # A resource that has lost its last device lingers, so that the kubelet gets the empty list. Hanging up
@@ -23,6 +25,7 @@ _LINGER_SECONDS = 2
 async def serve_resources(context: Context[DevicePluginSettings]) -> None:
     endpoints: dict[str, Endpoint] = {}
     gone_since: dict[str, float] = {}
+    rivals = Rivals(context)
 
     def announce() -> None:
         context.serving(name for name, endpoint in endpoints.items() if endpoint.heard)
@@ -31,9 +34,20 @@ async def serve_resources(context: Context[DevicePluginSettings]) -> None:
     async with anyio.create_task_group() as tasks:
         wake = partial(context.bus.publish, SocketsChanged())
         tasks.start_soon(partial(watch_directory, partial(kubelet_directory, context), wake, suffix=".sock"))
-        with context.bus.subscribe(Offers) as changes:
+        tasks.start_soon(keep_restartable, context)
+        with context.bus.subscribe(Offers, SocketsChanged) as changes:
             while True:
-                await changes.wait(_LINGER_SECONDS if gone_since else None)
+                events = await changes.wait(rivals.patience or (_LINGER_SECONDS if gone_since else None))
+                if rivals.patience or list(map(type, events)) != [Offers]:
+                    rivals.look()
+                if rivals.present and endpoints:  # hang up first, or our next list would replace theirs
+                    names = list(endpoints)
+                    for name in names:
+                        await endpoints.pop(name).stop()
+                    tasks.start_soon(rivals.hand_back, names)
+                rivals.tell()
+                if rivals.present:
+                    continue
                 now, offered = anyio.current_time(), context.offers.resources.keys() - {DRA_DRIVER}
                 for name in offered - endpoints.keys():
                     endpoints[name] = Endpoint(context, name, announce)

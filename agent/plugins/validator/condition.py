@@ -7,6 +7,7 @@ from agent.model.findings import Finding, Severity
 from agent.model.node import Condition, reason_of
 from agent.model.text import counted, printable
 from agent.model.validation import Check, Outcome
+from agent.services.diagnosis.ranking import root_causes
 
 CONDITION = "GPUValidated"
 _MAX_WARNINGS = 3
@@ -17,8 +18,8 @@ _PASSING = (problems.KUBELET_UNREACHABLE.code, problems.API_UNREACHABLE.code)
 def condition_of(
     checks: Sequence[Check], own: Sequence[Finding], standing: Sequence[Finding], *, has_driver: bool
 ) -> Condition | None:
-    """None while it is too early to say. The validator's own findings lead, since they name root causes."""
-    findings = dict.fromkeys(finding for finding in (*own, *standing) if finding.code not in _PASSING)
+    """None while it is too early to say."""
+    findings = root_causes(finding for finding in standing if finding.code not in _PASSING)
     errors = [finding for finding in findings if finding.severity is Severity.ERROR]
     if errors:
         more = f" `gpu-agent status` lists {counted(len(errors) - 1, 'more fault')}." if errors[1:] else ""

@@ -1,12 +1,11 @@
 """NVIDIA's own device plugin and DRA driver, where they still run."""
 
 import re
-import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
 from agent.host.kubelet import kubelet_path
-from agent.kubelet.sockets import short_address
+from agent.kubelet.sockets import is_served
 from agent.model.injection import CDI_STRATEGIES, TOOLKIT_STRATEGIES, Strategy
 from agent.model.problems import host as faults
 from agent.model.problems.validation import OTHER_PLUGIN_SERVES
@@ -86,14 +85,4 @@ def dra_driver(facts: Facts) -> str | None:
 
 def _is_served(facts: Facts, path: str) -> bool:
     resolved = facts.host.resolve(path)
-    if resolved is None:
-        return False
-    with (
-        suppress(OSError),
-        short_address(facts.host.local(resolved)) as address,
-        socket.socket(socket.AF_UNIX) as client,
-    ):
-        client.settimeout(1)
-        client.connect(address)
-        return True
-    return False
+    return resolved is not None and is_served(facts.host.local(resolved))

@@ -21,7 +21,7 @@ def qualified(name: str) -> str:
     return f"{KIND}={name}"
 
 
-def render_spec(plan: Plan) -> bytes | None:
+def render_spec(plan: Plan, kind: str = KIND) -> bytes | None:
     """None if there is no device, since a spec must have one."""
     # Under both names, so that the containers of running pods can restart after a change of ID strategy.
     devices = [
@@ -38,7 +38,7 @@ def render_spec(plan: Plan) -> bytes | None:
     }
     spec = {
         "cdiVersion": VERSION,
-        "kind": KIND,
+        "kind": kind,
         "devices": devices,
         "containerEdits": {key: edits for key, edits in common.items() if edits},
     }

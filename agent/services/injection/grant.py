@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from uuid import uuid4
 
 from agent.model.devices import IMEX_CHANNEL_NODE
-from agent.model.injection import CDI_STRATEGIES, TOOLKIT_STRATEGIES, Delivery, Grant, Mount, Strategy
+from agent.model.injection import (
+    CDI_STRATEGIES,
+    TOOLKIT_STRATEGIES,
+    UUIDS_VARIABLE,
+    Delivery,
+    Grant,
+    Mount,
+    Strategy,
+)
 from agent.model.paths import ContainerPath, HostPath
 from agent.services.injection import cdi
 from agent.services.injection.strategy import annotation_prefix
 from agent.settings.core import InjectionSettings
 
-UUIDS_VARIABLE = "ALLOCATED_GPU_UUIDS"
 _VOLUME_DIRECTORY = "/var/run/nvidia-container-devices"
 
 

@@ -166,7 +166,7 @@ def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: R
             for id_ in hold.ids
             if device_of(id_) in near
         }
-        same_mode = hold.mps in (None, role.sharing is Sharing.MPS)
+        same_mode = hold.mps in (None, role.sharing is Sharing.MPS) and not hold.fits_no_role
         if forms - {(role.resource, device.uuid, shared)} or (forms and not same_mode):
             yield str(hold)
 

@@ -21,6 +21,7 @@ from agent.kubelet.sockets import CallError
 from agent.model.claims import Claim, Claims
 from agent.model.devices import Gpu
 from agent.model.findings import GpuApi
+from agent.model.foreign import adopted
 from agent.model.holders import Hold, Holders, Process
 from agent.model.inventory import Snapshot
 from agent.model.node import Subject
@@ -119,6 +120,7 @@ class Ledger:
             holds = _merged(list(filter(_is_ours, listed)), [_named(hold, sandboxes) for hold in self._live])
             known = {Hold(hold.resource, hold.ids) for hold in holds}
             holds += [hold for hold in self._recent_holds() if hold not in known]
+            holds = [adopted(hold, self._state.inventory.current.gpus) for hold in holds]
             holds += self._of_claims(claimed, sandboxes)
             if self.claims.has_gaps and self._state.settings.current.has_on("dra"):
                 blind.append((None, "a claim's record is damaged, and the API server has not been asked yet"))

@@ -14,6 +14,7 @@ from agent.model.devices import Gpu
 from agent.model.driver import Capability, Driver
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.mps import CONTROL_PROGRAM, Limits, MpsState, daemon_limits, devices_of
+from agent.model.problems.validation import OTHER_PLUGIN_SERVES
 from agent.model.roles import DRA_DRIVER, Role, Roles, Sharing
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
@@ -75,6 +76,8 @@ class MpsManager:
         """MPS does not begin on a GPU that is somebody else's: exclusive mode would break their work."""
         findings = self._state.findings.current.all
         held = {finding.device for finding in findings if finding.code in _NOT_OURS} - self._modes.keys()
+        if any(finding.code == OTHER_PLUGIN_SERVES.code for finding in findings):
+            held |= self._state.roles.current.by_uuid.keys() - self._modes.keys()
         return {
             uuid: role
             for uuid, role in self._state.roles.current.by_uuid.items()

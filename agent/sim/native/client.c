@@ -21,6 +21,8 @@
 #include <unistd.h>
 
 #define MAX_IDLE 16
+/* For a library that is mounted into a pod, with no node around it. */
+#define POD_SOCKET "/run/nvidia-persistenced/socket"
 
 /* Overwritten in the file when a driver is installed, so that one build serves every version. */
 EXPORT char gpuSimDriverVersion[32] = "@DRIVER_VERSION@";
@@ -82,16 +84,15 @@ int hold_driver(void) {
 
 static int dial(void) {
     int directory = open_state_directory();
-    if (directory < 0) return -1;
     /* A socket's path is limited to 107 bytes; the way through /proc is always short. */
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/" SOCKET_NAME, directory);
+    struct sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = POD_SOCKET};
+    if (directory >= 0) snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/" SOCKET_NAME, directory);
     int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     if (connection >= 0 && TEMP_FAILURE_RETRY(connect(connection, (void *)&address, sizeof address)) < 0) {
         close(connection);
         connection = -1;
     }
-    close(directory);
+    if (directory >= 0) close(directory);
     return connection;
 }
 

@@ -46,6 +46,14 @@ class Release:
         )
         return self.agent()
 
+    def test(self):
+        """The output of `helm test`. Raises CommandError if it fails."""
+        try:
+            return self._helm("test", NAME, "--logs", "--timeout=90s")
+        finally:
+            pods = f"--selector=app.kubernetes.io/name={NAME}-test"
+            self.node.kubectl("delete", "pods", "--namespace", NAMESPACE, pods)
+
     def uninstall(self):
         self._helm("uninstall", NAME, "--ignore-not-found")
         eventually("the agent's pod to go", self.pods, lambda pods: not pods)

@@ -1,0 +1,103 @@
+"""Pods that another plugin started. The kubelet replays its reply at each restart of a container."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import orjson
+
+from agent.host.blocking import off_loop
+from agent.host.tree import Host
+from agent.host.writer import HostWriter
+from agent.model.findings import Finding, Problem
+from agent.model.holders import Hold, Holders
+from agent.model.injection import Delivery, Plan
+from agent.model.paths import HostPath
+from agent.model.problems.validation import OTHER_PLUGIN_SERVES, PODS_CANNOT_RESTART, PODS_NEED_NVIDIA_STACK
+from agent.plugin import Context, Offers
+from agent.plugins.device_plugin.settings import DevicePluginSettings
+from agent.services.injection import cdi
+
+_VENDOR = "k8s.device-plugin.nvidia.com"
+_KIND = f"{_VENDOR}/gpu"
+# Tells the agent's stand-in from NVIDIA's own spec, in the file and in the container.
+_MARK = {"GPU_INJECTED_BY": "gpu-node-agent"}
+# Uninstalling NVIDIA's stack takes files away with no word to us.
+_RECHECK_SECONDS = 10
+
+
+async def keep_restartable(context: Context[DevicePluginSettings]) -> None:
+    state, seen = context.state, None
+    with context.bus.subscribe(Holders, Delivery, Offers) as changes:
+        while True:
+            await changes.wait(_RECHECK_SECONDS if seen else None)
+            holders = state.holders.current
+            holds = [hold for hold in holders.holds if hold.inherited]
+            if any(finding.code == OTHER_PLUGIN_SERVES.code for finding in state.findings.current.all):
+                seen = None
+                context.report(topic="inherited")
+            # Nothing is on offer before the ledger has been asked.
+            elif context.inventory.driver and context.offers.resources and (holds or not holders.blind_to):
+                if holds or seen != []:
+                    findings = await off_loop(_mend, context.host, state.delivery.current.plan, holds)
+                    context.report(findings, topic="inherited")
+                seen = holds
+
+
+def _mend(host: Host, plan: Plan, holds: list[Hold]) -> list[Finding]:
+    names = {name for hold in holds if hold.inherited for name in hold.inherited.cdi_devices}
+    with suppress(OSError):  # the pods are then reported
+        _keep_stand_in(host, plan, {name for name in names if name.startswith(f"{_KIND}=")})
+    unresolvable = {name for name in names if name.startswith(_VENDOR) and not _resolves(host, name)}
+    pods = defaultdict[tuple[Problem, str], set[str]](set)
+    for hold in holds:
+        for need in _needs(host, hold, unresolvable):
+            pods[need].add(str(hold))
+    return [problem.found(message, evidence=sorted(held)) for (problem, message), held in pods.items()]
+
+
+def _needs(host: Host, hold: Hold, unresolvable: set[str]) -> Iterator[tuple[Problem, str]]:
+    reply, lead = hold.inherited, "Pods that another plugin started"
+    assert reply is not None
+    gone = [name for name in reply.cdi_devices if name in unresolvable]
+    gone += [path for path in reply.paths if not host.resolve(path)]
+    if gone:
+        yield PODS_CANNOT_RESTART, f"{lead} cannot restart a container, because {gone[0]} is gone."
+    elif hold.mps:
+        yield PODS_NEED_NVIDIA_STACK, f"{lead} need its MPS daemon."
+    if reply.needs_toolkit:
+        yield PODS_NEED_NVIDIA_STACK, f"{lead} need NVIDIA's container runtime whenever a container restarts."
+
+
+def _keep_stand_in(host: Host, plan: Plan, names: set[str]) -> None:
+    """It has the name of NVIDIA's file, so their plugin overwrites it and no device is defined twice."""
+    path = _spec_of(_KIND)
+    is_ours = "=".join(*_MARK.items()).encode() in (host.read(path) or b"")
+    if not names:
+        if is_ours:
+            HostWriter(host).remove(path)
+    elif is_ours or not all(_resolves(host, name) for name in names):
+        spec = cdi.render_spec(replace(plan, env={**plan.env, **_MARK}), _KIND)
+        if spec:
+            HostWriter(host).write(path, spec)
+
+
+def _spec_of(kind: str) -> HostPath:
+    return HostPath(f"/var/run/cdi/{kind.replace('/', '-')}.json")
+
+
+def _resolves(host: Host, name: str) -> bool:
+    """Whether a spec defines this device, and the host has all that it names."""
+    kind, _, own_name = name.partition("=")
+    try:
+        spec = orjson.loads(host.read(_spec_of(kind)) or b"")
+        [device] = (device for device in spec["devices"] if device["name"] == own_name)
+        return all(
+            host.resolve(entry.get("hostPath") or entry["path"])
+            for edits in (spec.get("containerEdits") or {}, device["containerEdits"])
+            for part in ("deviceNodes", "mounts", "hooks")
+            for entry in edits.get(part) or ()
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
