@@ -56,18 +56,18 @@ async def observed():
 
 
 async def _alone(stack, plugins):
-    node, kubelet = await stack.enter_async_context(peers.node_with(peers.SIMULATOR))
+    # A driver container, as the GPU Operator has it, is more to watch than a driver on the host.
+    node, kubelet = await stack.enter_async_context(peers.node_with(peers.SIMULATOR, platform="openshift"))
     api = await stack.enter_async_context(StandInApiServer(node.root.parent))
     return Stack(await _ours(stack, node, kubelet, plugins, api.env), lambda: len(api.writes))
 
 
 async def _beside(stack, library, plane):
-    """The driver is in a container, as the GPU Operator has it."""
-    node, kubelet = await stack.enter_async_context(peers.node_with(library, platform="openshift"))
+    node, kubelet = await stack.enter_async_context(peers.node_with(library))
     member = await plane.join()
     ours = Stack(await _ours(stack, node, kubelet, EVERY, member.env), partial(plane.writes, member))
 
-    node, kubelet = await stack.enter_async_context(peers.node_with(library, platform="openshift"))
+    node, kubelet = await stack.enter_async_context(peers.node_with(library))
     member = await plane.join()
     theirs = Stack(stack.enter_context(peers.all_five(node, member)), partial(plane.writes, member))
     await kubelet.offered(8)

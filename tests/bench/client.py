@@ -8,6 +8,7 @@ import anyio
 import grpc
 
 from agent.kubelet.wire import device_plugin_pb2 as wire
+from agent.kubelet.wire import dra_v1_pb2 as dra
 
 _CALLS_AT_ONCE = 21  # odd, so that neither of two sides is always the first after a pause
 
@@ -52,14 +53,41 @@ class DevicePluginClient:
         return lambda: self._allocate(wire.Requests(containers=[choose()]).SerializeToString())
 
 
+class DraClient:
+    def __init__(self, channel):
+        self._channel = channel
+
+    def preparation(self, claim):
+        return self._call("NodePrepareResources", claim)
+
+    def release(self, claim):
+        return self._call("NodeUnprepareResources", claim)
+
+    def _call(self, name, claim):
+        named = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
+        request = getattr(dra, f"{name}Request")(claims=[named]).SerializeToString()
+        path = f"/{dra.DESCRIPTOR.package}.DRAPlugin/{name}"
+        method = self._channel.unary_unary(path, None, getattr(dra, f"{name}Response").FromString)
+
+        def call():
+            answers = method(request).claims
+            assert claim.uid in answers and not answers[claim.uid].error, answers
+
+        return call
+
+
+def timed(call):
+    began = perf_counter()
+    call()
+    return 1000 * (perf_counter() - began)
+
+
 async def in_turn(calls, rounds):
     """The milliseconds of each call. They take turns, so that the machine's moods hit all alike."""
     times, made = [[] for _ in calls], count()
     for number in range(rounds):
         for call, samples in list(zip(calls, times, strict=True))[:: -1 if number % 2 else 1]:
-            began = perf_counter()
-            call()
-            samples.append(1000 * (perf_counter() - began))
+            samples.append(timed(call))
             if next(made) % _CALLS_AT_ONCE == 0:  # or the agent's log would fill its pipe, and block it
                 await anyio.sleep(0.002)
     return times

@@ -26,6 +26,7 @@ LATE_SECONDS, PATIENCE_SECONDS = 120, 400
 OURS, THEIRS = "nvidia.com/ours", "nvidia.com/gpu"
 RENAMED = {"version": "v1", "resources": {"gpus": [{"pattern": "*", "name": OURS}]}}
 DRIVER_ROOT = "/run/nvidia/driver"
+LIBRARIES = "libnvidia-ml.so.1,libcuda.so.1"
 LAST_FILE = "run/nvidia/validations/.driver-ctr-ready"
 CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
@@ -49,7 +50,8 @@ def _race():
         Release(node).install(config={"map": {"default": RENAMED}})
         if peers.FOLDER:
             node.run("install", peers.FOLDER / peers.DEVICE_PLUGIN, "/opt/")
-            node.run("mkdir", "-p", "/run/nvidia")
+            # The driver container's own libc must stay out of their loader's sight.
+            node.sh(f"mkdir -p /run/nvidia /opt/nvml; ln -s {DRIVER_ROOT}/usr/lib64/{{{LIBRARIES}}} /opt/nvml")
             node.create(_their_daemon_set())
             eventually("their first start", lambda: node.kubectl("logs", "daemonset/theirs"))
         began = monotonic()
@@ -99,7 +101,7 @@ def _their_daemon_set():
         "name": "plugin",
         "image": "localhost/workload:lab",
         "command": [f"/opt/{peers.DEVICE_PLUGIN}", f"--driver-root-ctr-path={DRIVER_ROOT}"],
-        "env": [{"name": "LD_LIBRARY_PATH", "value": f"{DRIVER_ROOT}/usr/lib64"}],
+        "env": [{"name": "LD_LIBRARY_PATH", "value": "/opt/nvml"}],
         "securityContext": {"privileged": True},
         "volumeMounts": [
             {"name": f"v{n}", "mountPath": path, "mountPropagation": "HostToContainer"}

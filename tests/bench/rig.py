@@ -10,6 +10,7 @@ from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
 
 AS_IN_THE_IMAGE = {"SSL_CERT_FILE": "/dev/null", "MALLOC_MMAP_THRESHOLD_": "131072"}
+ONLY_DRA = ("--set=dra.enabled=true", "--set=devicePlugin.enabled=false")
 
 
 @asynccontextmanager
@@ -25,7 +26,7 @@ async def bare_node(gpus=8, **options):
 @asynccontextmanager
 async def agent_on(node, *flags, env=None):
     async with AgentProcess(node.root, *flags, env=AS_IN_THE_IMAGE | (env or {})) as agent:
-        await agent.url()  # the last thing that it imports
+        await agent.status(_is_validated)  # so that its start is over
         yield agent
 
 
@@ -38,6 +39,10 @@ async def served_node(gpus=8, env=None, **options):
     ):
         await kubelet.offered(gpus)
         yield node, kubelet, agent
+
+
+def _is_validated(report):
+    return report["checks"] and all(check["outcome"] != "pending" for check in report["checks"])
 
 
 def pids_of(agent):
