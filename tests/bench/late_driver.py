@@ -95,12 +95,13 @@ def _when_shown(node, resource, heard):
 
 
 def _their_daemon_set():
-    """With its default settings. It is shown the driver directly, since the node has no NVIDIA runtime."""
+    """With its default settings. The node has no NVIDIA runtime to give it the libraries and the nodes."""
     paths = ("/opt", "/var/lib/kubelet/device-plugins", "/run/nvidia")
+    plugin = f"/opt/{peers.DEVICE_PLUGIN} --driver-root-ctr-path={DRIVER_ROOT}"
     container = {
         "name": "plugin",
         "image": "localhost/workload:lab",
-        "command": [f"/opt/{peers.DEVICE_PLUGIN}", f"--driver-root-ctr-path={DRIVER_ROOT}"],
+        "command": ["sh", "-c", f"cp -a {DRIVER_ROOT}/dev/nvidia* /dev; exec {plugin}"],
         "env": [{"name": "LD_LIBRARY_PATH", "value": "/opt/nvml"}],
         "securityContext": {"privileged": True},
         "volumeMounts": [
