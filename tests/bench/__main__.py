@@ -26,6 +26,7 @@ MEASURES = (
     "idle_cpu",
     "admission",
     "replicas",
+    "claims",
     "reload",
     "scrape",
     "node",
@@ -33,6 +34,7 @@ MEASURES = (
     "mig_plan",
     "mig_change",
     "doctor",
+    "scale",
 )
 # These need root and minutes, and run only when they are named.
 ON_THE_CLUSTER = ("late_driver",)
