@@ -90,10 +90,10 @@ def _names(path: str) -> list[str]:
         return []
 
 
-def _content(path: str) -> bytes | None:
+def _content(path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
     with suppress(OSError), open(path, "rb", buffering=0) as file:
         content = bytearray()
-        while len(content) < MAX_FILE_BYTES and (more := file.read(2**16)):
+        while len(content) < limit and (more := file.read(2**16)):
             content += more
         return bytes(content)
     return None
@@ -178,13 +178,14 @@ class Host:
                 paths = [under(path, part) for path in paths]
         return [path for path in paths if self.resolve(path, top)]
 
-    def read(self, path: str, top: HostPath = HOST_TOP) -> bytes | None:
+    def read(self, path: str, top: HostPath = HOST_TOP, *, limit: int = MAX_FILE_BYTES) -> bytes | None:
+        """A file is cut off soon after `limit` bytes."""
         resolved = self.resolve(path, top)
         entry = self.entry(resolved) if resolved else None
         if resolved is None or entry is None or not entry.is_file:  # opening a FIFO would block
             return None
         local = self._prefix + resolved
-        return self._look(_content, local) if resolved.startswith(_VIRTUAL) else _content(local)
+        return self._look(_content, local) if resolved.startswith(_VIRTUAL) else _content(local, limit)
 
     def text(self, path: str, top: HostPath = HOST_TOP) -> str:
         return (self.read(path, top) or b"").decode("utf-8-sig", errors="replace").strip()

@@ -30,7 +30,9 @@ async def measure():
         return
     async with control_plane() as plane:
         for library in peers.LIBRARIES:
-            for (step, target), ours, theirs in zip(STEPS.items(), *await _beside(plane, library), strict=True):
+            for (step, target), ours, theirs in zip(
+                STEPS.items(), *await _beside(plane, library), strict=True
+            ):
                 yield Result(f"{step} a claim, {library}", ours, "ms", target, theirs)
 
 

@@ -70,8 +70,8 @@ class DraClient:
         method = self._channel.unary_unary(path, None, getattr(dra, f"{name}Response").FromString)
 
         def call():
-            answers = method(request).claims
-            assert claim.uid in answers and not answers[claim.uid].error, answers
+            errors = {uid: answer.error for uid, answer in method(request).claims.items()}
+            assert errors == {claim.uid: ""}, errors
 
         return call
 

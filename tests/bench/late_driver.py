@@ -51,7 +51,9 @@ def _race():
         if peers.FOLDER:
             node.run("install", peers.FOLDER / peers.DEVICE_PLUGIN, "/opt/")
             # The driver container's own libc must stay out of their loader's sight.
-            node.sh(f"mkdir -p /run/nvidia /opt/nvml; ln -s {DRIVER_ROOT}/usr/lib64/{{{LIBRARIES}}} /opt/nvml")
+            node.sh(
+                f"mkdir -p /run/nvidia /opt/nvml; ln -s {DRIVER_ROOT}/usr/lib64/{{{LIBRARIES}}} /opt/nvml"
+            )
             node.create(_their_daemon_set())
             eventually("their first start", lambda: node.kubectl("logs", "daemonset/theirs"))
         began = monotonic()

@@ -17,14 +17,15 @@ class Owners:
         self._context = context
         self._containers: dict[str, Container] = {}
         self._answered: bool | None = None
+        self._indexed = Holders()
+        self._by_device: dict[str, dict[str | None, list[Hold]]] = {}
 
     def new_round(self) -> None:
         """The runtime is asked at most once a round, and only about a container that is new."""
         self._answered = None
 
     async def owner_of(self, cgroup: str, device: str) -> Owner:
-        holds = [hold for hold in self._context.state.holders.current.holds if device in hold.devices]
-        if not holds:
+        if not (by_pod := self._holds_of(device)):
             return Unowned.STRAY
         ids = container_ids(cgroup)
         if ids and self._answered is None and not self._containers.keys() & ids:
@@ -33,14 +34,20 @@ class Owners:
         uid = container.pod_uid if container else pod_uid(cgroup)
         if not uid:
             return Unowned.STRAY if cgroup and (self._answered or not ids) else Unowned.UNKNOWN
-        for hold in holds:
-            if (
-                hold.pod
-                and hold.pod.uid == uid
-                and (container is None or hold.container in ("", container.name))
-            ):
+        for hold in by_pod.get(uid, ()):
+            if container is None or hold.container in ("", container.name):
                 return hold
-        return Unowned.STRAY if all(hold.pod and hold.pod.uid for hold in holds) else Unowned.UNKNOWN
+        return Unowned.UNKNOWN if None in by_pod else Unowned.STRAY
+
+    def _holds_of(self, device: str) -> dict[str | None, list[Hold]]:
+        """By their pod's UID, where that is known."""
+        if (holders := self._context.state.holders.current) is not self._indexed:
+            self._indexed, self._by_device = holders, {}
+            for hold in holders.holds:
+                for uuid in hold.devices:
+                    uid = (hold.pod and hold.pod.uid) or None
+                    self._by_device.setdefault(uuid, {}).setdefault(uid, []).append(hold)
+        return self._by_device.get(device, {})
 
     async def _ask_runtime(self) -> bool:
         runtime = self._context.state.runtime.current

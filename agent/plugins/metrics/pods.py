@@ -9,7 +9,7 @@ from agent.model.devices import Gpu
 from agent.model.holders import Hold
 from agent.model.roles import device_of
 from agent.plugins.metrics.dcgm import pod_labels
-from agent.plugins.metrics.sample import Sample, Unowned
+from agent.plugins.metrics.sample import Owner, ProcessUse, Sample, Unowned
 
 _FAMILIES = {
     "pod_devices": "IDs of a device that a container holds.",
@@ -42,14 +42,17 @@ def _samples(
     where |= {part.uuid: f"{where[gpu.uuid]},{labels(mig_uuid=part.uuid)}" for part in gpu.mig_devices}
     processes = sample.processes or ()
     for device in filter(shares.__contains__, where):
-        here = [process for process in processes if process.device == device]
-        known = sample.processes is not None and all(p.owner is not Unowned.UNKNOWN for p in here)
+        by_owner = defaultdict[Owner, list[ProcessUse]](list)
+        for process in processes:
+            if process.device == device:
+                by_owner[process.owner].append(process)
+        known = sample.processes is not None and Unowned.UNKNOWN not in by_owner
         for hold, count in shares[device].items():
             key = f"{where[device]},{labels(resource=hold.resource, **pod_labels(hold))}"
             yield "pod_devices", key, count
             if not known:
                 continue
-            own = [process for process in here if process.owner == hold]
+            own = by_owner[hold]
             if all(process.memory_bytes is not None for process in own):
                 yield "pod_memory_used_bytes", key, sum(process.memory_bytes or 0 for process in own)
             if not gpu.mig_enabled and all(process.utilization is not None for process in own):
