@@ -24,7 +24,7 @@ def settings_of():
 def look(settings_of, monkeypatch):
     """What `doctor` does, without the cost of starting it."""
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    return lambda node, *flags, **options: diagnose(settings_of(node.root, *flags), **options)
+    return lambda node, *flags, **options: diagnose(settings_of(node.root, *flags), seconds=100, **options)
 
 
 @pytest.fixture
