@@ -328,7 +328,7 @@ def _cdi_off(node: SimNode, choices: Choices) -> None:
     node.set_runtime(replace(choices, cdi=False))
 
 
-@_breaks("--set=dra.enabled=true")
+@_breaks("--set=dra.enabled=true", "--set=devicePlugin.enabled=false")
 def _dra_without_cdi(node: SimNode, choices: Choices) -> None:
     """DRA is on, and the runtime has CDI off"""
     _cdi_off(node, choices)

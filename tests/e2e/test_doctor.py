@@ -67,9 +67,9 @@ def test_a_one_off_pod_finds_why_pods_of_nvidias_plugin_get_no_gpu(node, sim):
         node.run("kill", pid)
 
 
-def test_in_the_agents_pod_it_names_holders_and_settings_that_containerd_lost(node, sim, release):
+def test_in_the_agents_pod_it_names_holders_a_missing_class_and_a_lost_setting(node, sim, release):
     sim.create("--gpus=2")
-    agent = release.install()
+    agent = release.install(settings={"dra": {"enabled": True}})
     node.await_allocatable(2)
 
     def doctor(*flags):
@@ -77,8 +77,9 @@ def test_in_the_agents_pod_it_names_holders_and_settings_that_containerd_lost(no
 
     pod = Workload.start(node, gpus=1)
     pod.exec("python3", "-c", HOLD)
+    node.kubectl("delete", "deviceclass", "gpu.nvidia.com")
     report = doctor("--unload")
-    assert (codes(report), report["skipped"]) == (["driver-in-use"], [])
+    assert (codes(report)[:2], report["skipped"]) == (["driver-in-use", "device-class-missing"], [])
     assert f"in pod default/{pod.name}" in report["findings"][0]["message"]
 
     # The import has all but enable_cdi, and the real containerd forgets that.

@@ -30,7 +30,9 @@ async def enrol(state, count):
     admin, members = Api(str(state / "admin.conf"), Registry()), []
     kubeconfig = yaml.safe_load((state / "admin.conf").read_text())
     usual = {
-        kind: Loader([(None, "--set", each) for each in sets], plugin_options(), load_all=True, environment=False)
+        kind: Loader(
+            [(None, "--set", each) for each in sets], plugin_options(), load_all=True, environment=False
+        )
         .load_with(None)
         .settings
         for kind, sets in KINDS.items()
@@ -78,7 +80,9 @@ class Fleet:
         yield
         times = [request.time for request in self.requests]
         peak = max((bisect_right(times, start + 1) - n for n, start in enumerate(times)), default=0)
-        print(f"\n{title}: {time.monotonic() - began:.0f} s, {len(times)} requests, {peak} in the busiest second")
+        print(
+            f"\n{title}: {time.monotonic() - began:.0f} s, {len(times)} requests, {peak} in the busiest second"
+        )
         for kind, nodes in self._nodes.items():
             counts = Counter((each.what, str(each.code)) for each in self.requests if each.kind == kind)
             for (what, code), count in sorted(counts.items()):
