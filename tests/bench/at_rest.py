@@ -12,7 +12,7 @@ from agent.sim.apiserver import StandInApiServer
 from tests.bench import peers
 from tests.bench.control_plane import control_plane
 from tests.bench.processes import cpu_seconds, pss_mib
-from tests.bench.rig import agent_on, pids_of
+from tests.bench.rig import agent_on, is_validated, pids_of
 
 SETTLE_SECONDS, SECONDS = 12, 60  # the latter is a multiple of each period of either side
 DEFAULT, EVERY = "default plugins", "every plugin on"
@@ -83,7 +83,7 @@ async def _ours(stack, node, kubelet, plugins, env):
         await kubelet.dra.registered()
     await kubelet.admit(2)
     await agent.metrics(lambda scrape: scrape.values("DCGM_FI_DEV_GPU_TEMP"))
-    await agent.status()
+    await agent.status(is_validated)
     return pids_of(agent)
 
 

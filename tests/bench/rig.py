@@ -38,6 +38,7 @@ async def served_node(gpus=8, env=None, **options):
         agent_on(node, env=api.env | (env or {})) as agent,
     ):
         await kubelet.offered(gpus)
+        await agent.status(is_validated)
         yield node, kubelet, agent
 
 
@@ -49,3 +50,8 @@ def pids_of(agent):
     """Its own, and then its NVML worker's."""
     lists = Path(f"/proc/{agent.process.pid}/task").glob("*/children")
     return [agent.process.pid, *(int(pid) for file in lists for pid in file.read_text().split())]
+
+
+def is_validated(report):
+    """Until then the agent has a second child, and is not at rest."""
+    return all(check["outcome"] != "pending" for check in report["checks"])

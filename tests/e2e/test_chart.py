@@ -294,3 +294,22 @@ def test_dra_objects_come_only_when_asked(render, values, classes, rules):
 def test_dra_values_that_cannot_work_are_refused(render, values, release, message):
     with pytest.raises(CommandError, match=message):
         render(values, *cluster_of(release, "v1beta2"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({}, ["gpu"]),
+        ({"dra": {"enabled": True, "devices": ["0"]}}, ["claim", "gpu"]),
+        ({"dra": {"enabled": True, "devices": "all"}}, ["claim"]),
+        ({"devicePlugin": {"enabled": False}}, []),
+    ],
+)
+def test_helm_test_has_a_pod_for_each_api_that_has_gpus(render, settings, wanted):
+    cluster = ("--kube-version=1.32.0", "--api-versions=resource.k8s.io/v1beta1")
+    objects = render({"settings": settings, "test": {"deviceClass": "mig.nvidia.com"}}, *cluster)
+    assert [each["metadata"]["name"].rpartition("-")[2] for each in of_kind("Pod", objects)] == wanted
+    requests = [
+        each["spec"]["spec"]["devices"]["requests"] for each in of_kind("ResourceClaimTemplate", objects)
+    ]
+    assert requests == [[{"name": "gpu", "deviceClassName": "mig.nvidia.com"}]] * ("claim" in wanted)

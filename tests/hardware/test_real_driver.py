@@ -12,10 +12,14 @@ import sys
 import anyio
 import pytest
 
+from agent.cuda.attempt import Attempt, Ending, attempt_kernel
 from agent.host.pci import find_cards
 from agent.host.tree import Host
+from agent.nvml.access import Nvml
+from agent.plugins.validator.obstacles import computing_devices
 from agent.services.diagnosis.look import diagnose
 from agent.services.driver.layouts import TRIPLET
+from agent.services.driver.survey import Surveyor
 from agent.services.injection.plan import make_plan
 from agent.settings.core import Settings
 
@@ -97,3 +101,20 @@ def test_cuda_starts_from_the_plans_libraries(snapshot, libraries):
     code, *mapped = output(sys.executable, "-c", program, libraries=libraries).split()
     assert code == "0"
     assert str(HOST.local(snapshot.driver.cuda)) in mapped
+
+
+async def test_the_validators_kernel_computes_correctly_on_each_idle_device(libraries):
+    surveyor, endings = Surveyor(HOST), {}
+    nvml = Nvml(surveyor.workers, lambda: surveyor.session)
+    try:
+        seen = await surveyor.survey(SETTINGS.driver.model_copy(update={"prepare_node": False}))
+        for gpu, device in computing_devices(seen.gpus):
+            if not await nvml.processes(gpu) and (gpu.mig_enabled or not await nvml.ask(gpu, "compute_mode")):
+                endings[device.uuid] = await attempt_kernel(
+                    nvml.workers, device.uuid, libraries, 60, nvml.latency
+                )
+    finally:
+        await surveyor.close()
+    if not endings:
+        pytest.skip("every GPU is in use")
+    assert endings == dict.fromkeys(endings, Attempt(Ending.PASSED))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -17,8 +18,11 @@ from agent.model.validation import Check, Outcome
 from agent.plugin import Context, Snapshot
 from agent.plugins.validator.settings import ValidatorSettings
 from agent.plugins.validator.sources import missing_sources, sources_of
-from agent.services.diagnosis.checks import Checked, check_node, watched_paths
 from agent.settings.core import Settings
+
+# The doctor's checks are imported when they first run: after the first offer, and only with GPUs.
+if TYPE_CHECKING:
+    from agent.services.diagnosis.checks import Checked
 
 # Changes come in bursts, and the core should have drawn its own conclusions first.
 _SETTLE_SECONDS = 1
@@ -69,6 +73,8 @@ class NodeChecks:
                 await anyio.sleep(_SETTLE_SECONDS)
 
     async def _look(self, runtime: Runtime) -> None:
+        from agent.services.diagnosis.checks import check_node
+
         context = self._context
         snapshot, delivery = context.inventory, context.state.delivery.current
         checked = await check_node(
@@ -97,6 +103,8 @@ class NodeChecks:
         return None
 
     def _paths(self, runtime: Runtime) -> list[HostPath]:
+        from agent.services.diagnosis.checks import watched_paths  # this runs first, and off the loop
+
         state = self._context.state
         sources = (path for paths in sources_of(state.delivery.current).values() for path in paths)
         return [*watched_paths(self._context.host, state.settings.current, runtime), *sources]

@@ -9,6 +9,7 @@ from agent.model.claims import Exposed
 from agent.model.findings import Finding, Severity
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.node import PREFIX, Condition, Event, NodeView, Wish, reason_of
+from agent.model.problems.validation import OTHER_PLUGIN_SERVES
 from agent.model.text import printable
 from agent.settings.core import Settings
 from agent.state.board import Findings
@@ -24,7 +25,9 @@ FAILED = "Failed"
 # A restart of the agent or of the kubelet passes in less, and is not worth two writes.
 _BLIP_SECONDS = 5
 _BLIPS = ("starting", problems.KUBELET_UNREACHABLE.code)
-_ON_PURPOSE = (reason_of(problems.GPUS_PAUSED.code), reason_of(problems.DRIVER_RELEASED.code))
+_ON_PURPOSE = [
+    reason_of(each.code) for each in (problems.GPUS_PAUSED, problems.DRIVER_RELEASED, OTHER_PLUGIN_SERVES)
+]
 # The first could only be sent once it is over, the second is no news, and the third has one for all devices.
 _NO_EVENT = (problems.API_UNREACHABLE.code, problems.NO_GPU.code, problems.MIG_CHANGING.code)
 

@@ -93,7 +93,7 @@ async def test_gpus_in_use_are_skipped_until_they_are_free(make_node):
             await outcomes(agent, "passed", "passed", "skipped", "skipped", "skipped")
 
 
-async def test_the_check_is_no_holder_and_gives_way_to_a_pod_a_release_and_a_kill(make_node, api):
+async def test_the_check_is_no_holder_and_gives_way_to_a_pod_and_a_release(make_node, api):
     node = make_node(gpus=2)
     node.hang(None, "cuCtxSynchronize")
     async with StandInKubelet(node.root) as kubelet, start(node, api) as agent:
@@ -115,8 +115,17 @@ async def test_the_check_is_no_holder_and_gives_way_to_a_pod_a_release_and_a_kil
         await eventually(lambda: child_of(node))
         assert not agent.events(code="cuda-failed")
 
-        await agent.stop(signal.SIGKILL)
+
+async def test_a_check_that_keeps_killing_the_agent_is_given_up(make_node):
+    node = make_node(gpus=1)
+    node.hang(0, "cuInit")
+    for _ in range(2):
+        async with start(node) as agent:
+            await eventually(lambda: child_of(node))
+            await agent.stop(signal.SIGKILL)
         await eventually(lambda: not node.clients())
+    async with start(node) as agent:
+        assert "killed twice" in (await agent.status(kernels))["checks"][-1]["reason"]
 
 
 async def test_a_mig_change_goes_ahead_and_each_new_device_is_checked(make_node, api):

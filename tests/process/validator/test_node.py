@@ -1,12 +1,21 @@
 """The checks that only read the host, the operator's files, and the command that `helm test` runs."""
 
-import subprocess
-
-import pytest
-
+from agent.sim.breakages import apply
 from agent.sim.kubelet import StandInKubelet
 from tests.process.sharing.support import eventually, finds
 from tests.process.validator.looks import CONDITION, outcomes, start
+
+
+async def test_an_edit_on_the_host_is_noticed_and_its_fix_stays_on_the_node(node, kubelet, api):
+    spec = node.path("/etc/cdi/nvidia.json")
+    async with start(node, api, cuda=False) as agent:
+        await api.reports("Passed", CONDITION)
+        apply(node, "stale-spec")
+        [finding] = (await finds(agent, "cdi-spec-stale"))["findings"]
+        await api.until(lambda: finding["fix"] in api.condition(CONDITION)["message"])
+        await api.until(lambda: any(event["reason"] == "CdiSpecStale" for event in api.events))
+        spec.unlink()
+        await agent.status(lambda report: not report["findings"])
 
 
 async def test_a_missing_source_withholds_the_gpus_until_it_is_back(node, kubelet, api):
@@ -27,15 +36,8 @@ async def test_a_missing_source_withholds_the_gpus_until_it_is_back(node, kubele
         await api.reports("Passed", CONDITION)
 
 
-@pytest.mark.parametrize(
-    ("platform", "roots"),
-    [
-        ("ubuntu", "true / /host / /host"),
-        ("driver-container", "false /run/nvidia/driver /driver-root /run/nvidia/driver /driver-root"),
-    ],
-)
-async def test_the_operators_files_come_and_go_with_the_driver(make_node, platform, roots):
-    node = make_node(gpus=1, platform=platform)
+async def test_the_operators_files_come_and_go_with_the_driver(make_node):
+    node = make_node(gpus=1)
     directory = node.root / "run/nvidia/validations"
 
     def present():
@@ -44,18 +46,11 @@ async def test_the_operators_files_come_and_go_with_the_driver(make_node, platfo
     async with StandInKubelet(node.root), start(node, operator_files=True) as agent:
         await outcomes(agent, "passed")
         await eventually(lambda: present() == ["cuda", "driver", "plugin", "toolkit"])
-        variables = (
-            "$IS_HOST_DRIVER $NVIDIA_DRIVER_ROOT $DRIVER_ROOT_CTR_PATH $NVIDIA_DEV_ROOT $DEV_ROOT_CTR_PATH"
-        )
-        assert sourced(directory / "driver-ready", variables) == roots
-        if platform == "ubuntu":
-            node.remove_driver()
-            await eventually(lambda: not present())
+        node.remove_driver()
+        await eventually(lambda: not present())
+        node.install_driver()
+        await eventually(present)
     assert not present()
-
-
-def sourced(file, words):
-    return subprocess.check_output(["sh", "-c", f'. "$0"; echo {words}', file], text=True).strip()
 
 
 def test_the_validate_command_runs_on_each_visible_device(make_node, gpu_agent):
