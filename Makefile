@@ -9,7 +9,7 @@ LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-versio
 	--generate-hashes --no-annotate --custom-compile-command 'make lock' $(ARGS)
 SCRIPTS = tests/lab/common.sh $(shell grep -rl "^\#!/usr/bin/env bash" .ci tests/lab)
 
-.PHONY: help demo test lint lint-scripts install-test e2e chaos hardware-test bench generate lock
+.PHONY: help demo test lint lint-scripts install-test e2e chaos hardware-test bench fleet generate lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +45,9 @@ hardware-test: $(VENV)/.dev ## Run read-only checks on this machine's GPUs; skip
 
 bench: $(VENV)/.dev ## Measure start-up, memory and admission latency
 	$(BIN)/python -m tests.bench $(ARGS)
+
+fleet: $(VENV)/.dev ## Count what 500 agents ask of a real API server (needs root and Debian)
+	$(BIN)/python -m tests.fleet $(ARGS)
 
 generate: $(VENV)/.dev ## Rewrite the generated files from their sources
 	$(BIN)/python -m tests.generate

@@ -76,7 +76,7 @@ async def _serve_node(state: State, host: Host, configuration: Configuration) ->
 
             with driver.nvml.warmed_up():
                 start("runtime", partial(follow_runtime, state, host))
-                await _join_cluster(state, host, api, start)
+                await join_cluster(state, host, api, start)
                 configured = anyio.Event()
                 start("config", partial(configuration.run, state, configured))
                 await configured.wait()
@@ -112,7 +112,7 @@ def _enabled_plugins(state: State) -> list[Plugin[Any]]:
     return plugins
 
 
-async def _join_cluster(state: State, host: Host, api: Api, start: Start) -> None:
+async def join_cluster(state: State, host: Host, api: Api, start: Start) -> None:
     name = state.settings.current.node_name
     if not api.configured:
         log.info("No API server is configured, so the Node is neither read nor written")

@@ -14,6 +14,8 @@ _WATCH_SECONDS = (300, 600)
 # A watch that ends sooner than this did not work, whatever its status was.
 _STEADY_SECONDS = 5
 SILENT_SECONDS = 150.0
+# A server that goes away breaks every node's watch in the same instant. They return over this long.
+SPREAD_SECONDS = 10.0
 _GONE = 410
 
 
@@ -36,6 +38,7 @@ class Watch:
         self._objects: dict[str, Json] = {}
         self._version: str | None = None
         self._retry = Backoff(0.5, 30)
+        self._cut_off = False
 
     async def run(self) -> None:
         while True:
@@ -47,7 +50,8 @@ class Watch:
                 if error.status != _GONE:
                     self._on_error(error)
                 await anyio.sleep(error.retry_after)
-            await anyio.sleep(self._retry.next())
+            spread, self._cut_off = random.uniform(0, SPREAD_SECONDS * self._cut_off), False
+            await anyio.sleep(self._retry.next() + spread)
 
     async def _list(self) -> str:
         listing = await self._api.call("list", self._target, fieldSelector=self._selector)
@@ -66,8 +70,9 @@ class Watch:
             try:
                 await self._follow(events)
             finally:
-                if anyio.current_time() - opened > _STEADY_SECONDS:
+                if (lasted := anyio.current_time() - opened) > _STEADY_SECONDS:
                     self._retry.reset()
+                    self._cut_off = lasted < seconds - _STEADY_SECONDS
 
     async def _follow(self, events: AsyncIterator[Json]) -> None:
         """A server that has sent one bookmark sends one a minute, so silence then means a dead connection."""

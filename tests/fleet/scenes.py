@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import resource
 import sys
 import time
@@ -22,7 +23,7 @@ from tests.e2e.harness.shell import LAB
 from tests.fleet.member import Member
 
 KINDS = {"device_plugin": (), "dra": ("dra.enabled=true", "devicePlugin.enabled=false")}
-IDLE_SECONDS, OUTAGE_SECONDS, PATIENCE_SECONDS = 15, 60, 240
+IDLE_SECONDS, OUTAGE_SECONDS, PATIENCE_SECONDS = 15, 60, 600
 
 
 async def enrol(state, count):
@@ -58,31 +59,39 @@ class Fleet:
         self._nodes = Counter(kind for kind, _ in enrolled)
 
     @asynccontextmanager
-    async def running(self):
+    async def running(self, waves=1):
         self.members = [Member(kind, settings, self.requests) for kind, settings in self._enrolled]
         async with anyio.create_task_group() as tasks:
-            for member in self.members:
-                tasks.start_soon(member.run)
+            tasks.start_soon(self._start, tasks, waves)
             yield
             tasks.cancel_scope.cancel()
 
-    async def settle(self):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while late := [member for member in self.members if not member.settled]:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{len(late)} did not settle, as: {late[0].state.findings.current.all}")
-            await anyio.sleep(0.5)
+    async def _start(self, tasks, waves):
+        for wave in (self.members[first::waves] for first in range(waves)):
+            for member in wave:
+                tasks.start_soon(member.run)
+            await self.settle(wave)
+
+    async def settle(self, members=()):
+        with anyio.fail_after(PATIENCE_SECONDS):
+            for member in members or self.members:
+                while not member.settled:  # noqa: ASYNC110
+                    await anyio.sleep(0.2)
 
     @asynccontextmanager
     async def scene(self, title):
         self.requests.clear()
         began = time.monotonic()
-        yield
+        try:
+            yield
+        finally:
+            self._report(title, time.monotonic() - began)
+
+    def _report(self, title, seconds):
         times = [request.time for request in self.requests]
         peak = max((bisect_right(times, start + 1) - n for n, start in enumerate(times)), default=0)
-        print(
-            f"\n{title}: {time.monotonic() - began:.0f} s, {len(times)} requests, {peak} in the busiest second"
-        )
+        print(f"\n{title}: {seconds:.0f} s, {len(times)} requests, {peak} in the busiest second")
+        print(f"  The machine's load is {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.")
         for kind, nodes in self._nodes.items():
             counts = Counter((each.what, str(each.code)) for each in self.requests if each.kind == kind)
             for (what, code), count in sorted(counts.items()):
@@ -95,8 +104,8 @@ async def main(state, count):
         await anyio.run_process([LAB / "node", "inside", state, verb, "apiserver"])
 
     fleet = Fleet(await enrol(state, count))
-    async with fleet.running():
-        async with fleet.scene("All start for the first time"):
+    async with fleet.running(waves=10):
+        async with fleet.scene("They start for the first time, a tenth at a time"):
             await fleet.settle()
         async with fleet.scene("Idle"):
             await anyio.sleep(IDLE_SECONDS)

@@ -51,5 +51,6 @@ async def _follow(context: Context[LabellerSettings], features: Cell[Features | 
             if labels and not settings.no_timestamp:
                 labels = labels | {TIMESTAMP: stamp}
 
-            context.wish(Wish(labels if settings.node_labels else {}, default_labels=presence(snapshot)))
+            if node:  # or the writer, which may see the Node first, would replace its timestamp
+                context.wish(Wish(labels if settings.node_labels else {}, default_labels=presence(snapshot)))
             features.set(Features(labels))

@@ -1,5 +1,6 @@
 """The checks that only read the host: the doctor's, and the injection plan's sources."""
 
+import random
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 # Changes come in bursts, and the core should have drawn its own conclusions first.
 _SETTLE_SECONDS = 1
 _CONFIRM_SECONDS = 2
-# No event tells of a change in /proc, /sys or the cluster.
+# No event tells of a change in /proc, /sys or the cluster. A fleet must not ask the API server in step.
 _UNPROMPTED_SECONDS = 300
 
 
@@ -67,7 +68,7 @@ class NodeChecks:
                     self._on_change()
                     if watched and all(finding.severity is not Severity.ERROR for finding in self.findings):
                         retry.reset()
-                        await changes.wait(_UNPROMPTED_SECONDS)
+                        await changes.wait(_UNPROMPTED_SECONDS * random.uniform(0.8, 1.2))
                     else:
                         await changes.wait(retry.next())
                 await anyio.sleep(_SETTLE_SECONDS)

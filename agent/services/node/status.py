@@ -38,6 +38,7 @@ class NodeStatus:
         self._began = monotonic()
         self._unready_since: float | None = self._began
         self._waited_before: float | None = None
+        self._cut_off_until: float | None = None
         self._announced: set[tuple[str, str]] = set()
 
     async def run(self) -> None:
@@ -62,7 +63,12 @@ class NodeStatus:
         elif self._unready_since is None:
             self._unready_since = monotonic()
 
-        settled = self._unready_since is None or monotonic() - self._unready_since > _BLIP_SECONDS
+        # A start that the API server holds up must not make every node write to it when it is back.
+        outage = any(f.code == problems.API_UNREACHABLE.code for f in self._state.findings.current.all)
+        if outage or self._cut_off_until is None:
+            self._cut_off_until = monotonic()
+        since = self._unready_since
+        settled = since is None or monotonic() - max(since, self._cut_off_until) > _BLIP_SECONDS
         if idle:
             self._state.wishes.wish("agent", Wish())
         elif driver is not DriverState.STARTING or monotonic() - self._began > _BLIP_SECONDS:

@@ -124,6 +124,38 @@ async def test_the_driver_label_is_true_at_once_while_the_condition_sits_out_a_b
     assert state.wishes.current.by_owner["agent"].conditions == {}
 
 
+async def test_a_start_that_waited_for_the_api_server_gets_its_blip_afterwards(api, start, monkeypatch):
+    """DRA serves only once its slices are confirmed, and the Node is the first thing to be read."""
+    clock = [0]
+    monkeypatch.setattr("agent.services.node.status.monotonic", lambda: clock[0])
+    api.go_down()
+    state = start(status=True)
+    state.plugins.update("dra", serving=frozenset())
+    state.inventory.set(Snapshot(DriverState.READY))
+    await finding(state, "api-unreachable")
+    clock[0] = 60
+    api.come_back()
+    await api.labelled({DRIVER_LABEL: "ready"})
+    assert state.wishes.current.by_owner["agent"].conditions == {}
+    await api.until(lambda: api.open_watches)
+    clock[0] = 120
+    await api.reports("Starting")
+
+
+@pytest.mark.parametrize(("steady_after", "spread"), [(-1, 10), (3600, 0)])
+async def test_only_a_watch_that_was_working_is_spread_out_when_it_breaks(
+    api, start, monkeypatch, steady_after, spread
+):
+    asked_for = []
+    monkeypatch.setattr("agent.kube.watch._STEADY_SECONDS", steady_after)
+    monkeypatch.setattr("agent.kube.watch.random.uniform", lambda _, most: asked_for.append(most) or 0)
+    start()
+    await api.until(lambda: api.open_watches)
+    api.end_watches()
+    await api.until(lambda: len(asked(api, "watch")) == 2)
+    assert asked_for == [spread]
+
+
 async def test_a_taint_that_somebody_adds_meanwhile_survives(api, start):
     state = start()
     api.set_taints([THEIRS | {"key": "starting"}])

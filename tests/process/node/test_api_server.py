@@ -36,6 +36,23 @@ async def test_an_idle_agent_only_watches_its_node_and_a_restart_writes_nothing(
     ]
 
 
+async def test_a_restart_during_an_outage_writes_nothing_afterwards(node, kubelet, api, run_agent):
+    async with run_agent(node, VALIDATOR__ENABLED="false"):
+        await api.reports("Serving")
+        await api.reports("Healthy", "GPUHealthy")
+        await api.labelled({COUNT: "4"})
+    api.set_labels({"nvidia.com/gfd.timestamp": "1"})
+    api.go_down()
+    async with run_agent(node, VALIDATOR__ENABLED="false") as agent:
+        await agent.status(lambda seen: seen["ready"])
+        api.requests.clear()
+        api.come_back()
+        await api.until(lambda: api.open_watches)
+        api.set_labels({COUNT: None})
+        await api.labelled({COUNT: "4"})
+    assert [write.body for write in api.writes] == [{"metadata": {"labels": {COUNT: "4"}}}]
+
+
 async def test_nothing_is_written_about_a_node_without_gpus(make_node, api, run_agent):
     api.set_labels({"nvidia.com/gpu.deploy.device-plugin": "false"})
     async with run_agent(make_node(gpus=0), LABELLER__NODE_FEATURE="true") as agent:
