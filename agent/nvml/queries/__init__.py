@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from agent.nvml.queries import health, inventory, mig, telemetry, usage
+from agent.nvml.queries import health, inventory, links, mig, telemetry, usage
 
 # These take a handle, and are reached through `checked`.
 _ON_A_GPU: dict[str, Callable[..., Any]] = {
@@ -37,6 +37,6 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "start": inventory.start,
     "count": inventory.count,
     "gpu": inventory.gpu,
-    "links": inventory.links,
+    "links": links.links,
     "checked": checked,
 }

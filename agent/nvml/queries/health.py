@@ -7,6 +7,7 @@ import pynvml
 
 from agent.nvml.queries.calls import fields, optional
 from agent.nvml.queries.events import relay
+from agent.nvml.queries.links import end_at_switches, fabric_info, nvlinks_up
 
 _FIELDS = {
     "recovery_action": 230,
@@ -26,47 +27,38 @@ def health(handle: Any) -> dict[str, Any]:
     relay.watch(handle)  # first, so that nothing falls between this reading and the events
     return {
         **dict(zip(_FIELDS, fields(handle, list(_FIELDS.values())), strict=True)),
-        **(optional(_fabric_with_health, handle) or optional(_fabric, handle) or {}),
+        **_fabric(handle),
         **_nvlinks(handle),
         "sram_threshold_exceeded": optional(_sram_threshold_exceeded, handle),
         "pcie_width": optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
         "pcie_max_width": optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
-        "slowdown": _slowdown(handle),
+        "slowdown": clock_events(handle),
     }
 
 
-def _fabric_with_health(handle: Any) -> dict[str, Any]:
-    info = pynvml.c_nvmlGpuFabricInfo_v3_t()
-    pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
-    return {"fabric_state": info.state, "fabric_status": info.status, "fabric_health": info.healthSummary}
+def clock_events(handle: Any) -> Any:
+    """Drivers before 535 know them only as throttle reasons."""
+    reasons = optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    return optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
 
 
 def _fabric(handle: Any) -> dict[str, Any]:
-    info = pynvml.c_nvmlGpuFabricInfo_t()
-    pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
-    return {"fabric_state": info.state, "fabric_status": info.status}
+    if (info := fabric_info(handle)) is None:
+        return {}
+    summary = getattr(info, "healthSummary", None)
+    return {"fabric_state": info.state, "fabric_status": info.status, "fabric_health": summary}
 
 
 def _nvlinks(handle: Any) -> dict[str, Any]:
-    states = []
-    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if (state := optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)) is None:
-            break
-        states.append(state)
-    if not any(states):
-        # MIG turns them off, and the inventory may not know yet that it is on.
-        mode = states and optional(pynvml.nvmlDeviceGetMigMode, handle)
-        return {"nvlinks": 0 if states and not (mode and mode[0]) else None}
-    kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, states.index(1))
-    return {"nvlinks": sum(states), "on_nvswitch": kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH}
+    if (up := nvlinks_up(handle)) is None:
+        return {}
+    # MIG turns them off, and the inventory may not know yet that it is on.
+    if not up and (mode := optional(pynvml.nvmlDeviceGetMigMode, handle)) and mode[0]:
+        return {}
+    return {"nvlinks": len(up), "on_nvswitch": end_at_switches(handle, up)}
 
 
 def _sram_threshold_exceeded(handle: Any) -> bool:
     status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
     pynvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
     return bool(status.bThresholdExceeded)
-
-
-def _slowdown(handle: Any) -> Any:
-    reasons = optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-    return optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons

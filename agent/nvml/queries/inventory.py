@@ -2,13 +2,13 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import pynvml
 
 from agent.nvml.queries.calls import UNSUPPORTED, optional, unless
+from agent.nvml.queries.links import fabric_info
 
 # The slot is empty, its instance has just been destroyed, or its capability node is not made yet.
 _NO_MIG_DEVICE = frozenset(
@@ -50,7 +50,7 @@ def gpu(index: int) -> dict[str, Any]:
         "bus_id": pci and pci.busId,
         "memory_bytes": memory and memory.total,
         "compute_capability": optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-        "fabric": optional(_fabric, handle),
+        "fabric": _fabric(handle),
         "mig_enabled": mig_enabled,
         "mig_devices": _mig_devices(handle) if mig_enabled else [],
     }
@@ -64,41 +64,9 @@ def traits(handle: Any) -> dict[str, int | None]:
     }
 
 
-def links(index: int, peers: list[int]) -> dict[str, Any]:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    up = list(_nvlinks_up(handle))
-    # A GPU's links all end at switches or all at other GPUs, and asking about each takes long.
-    kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, up[0]) if up else None
-    switched = kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
-    ends = [optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link) for link in up if not switched]
-    return {
-        "switched": len(up) if switched else 0,
-        "direct": [end.busId for end in ends if end],
-        "ancestors": [_ancestor(handle, peer) for peer in peers],
-    }
-
-
-def _nvlinks_up(handle: Any) -> Iterator[int]:
-    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        try:
-            if pynvml.nvmlDeviceGetNvLinkState(handle, link):
-                yield link
-        except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:  # past the last one; that code is only a gap
-                return
-
-
-def _ancestor(handle: Any, peer: int) -> int | None:
-    with suppress(pynvml.NVMLError):  # a peer's trouble is not this GPU's
-        return int(
-            pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, pynvml.nvmlDeviceGetHandleByIndex(peer))
-        )
-    return None
-
-
-def _fabric(handle: Any) -> dict[str, Any]:
-    info = pynvml.c_nvmlGpuFabricInfo_t()
-    pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
+def _fabric(handle: Any) -> dict[str, Any] | None:
+    if (info := fabric_info(handle)) is None:
+        return None
     return {
         "complete": info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
         and info.status == pynvml.NVML_SUCCESS,

@@ -10,6 +10,7 @@ from typing import Any
 import pynvml as nvml
 
 from agent.nvml.queries.calls import fields, optional
+from agent.nvml.queries.health import clock_events
 from agent.nvml.queries.usage import processes
 
 _ALL_LINKS = 0xFFFFFFFF
@@ -50,7 +51,7 @@ _SOURCES: dict[str, Callable[[Any], Any]] = {
     "memory_clock": lambda h: nvml.nvmlDeviceGetClockInfo(h, nvml.NVML_CLOCK_MEM),
     "max_sm_clock": lambda h: nvml.nvmlDeviceGetMaxClockInfo(h, nvml.NVML_CLOCK_SM),
     "max_memory_clock": lambda h: nvml.nvmlDeviceGetMaxClockInfo(h, nvml.NVML_CLOCK_MEM),
-    "clock_events": nvml.nvmlDeviceGetCurrentClocksEventReasons,
+    "clock_events": clock_events,
     "performance_state": nvml.nvmlDeviceGetPerformanceState,
     "temperature": lambda h: nvml.nvmlDeviceGetTemperature(h, nvml.NVML_TEMPERATURE_GPU),
     "fan": nvml.nvmlDeviceGetFanSpeed,

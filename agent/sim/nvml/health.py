@@ -1,5 +1,6 @@
 """A GPU's health, signal by signal."""
 
+from agent.sim import versions
 from agent.sim.health import PCIE_LANES, Health, Throttle
 from agent.sim.nvml import structs
 from agent.sim.nvml.calls import Call, Out, answers
@@ -67,5 +68,7 @@ def max_pcie_width(call: Call, gpu: Gpu, lanes: Out) -> None:
 
 @answers("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 def throttle_reasons(call: Call, gpu: Gpu, mask: Out) -> None:
+    if "Event" in call.request.call and versions.numbers(call.request.version) < (535,):
+        raise NvmlError(Code.FUNCTION_NOT_FOUND)
     busy = readings(gpu).utilisation
     mask.put(structs.ULONGLONG, gpu.health.throttle | (0 if busy else Throttle.IDLE))

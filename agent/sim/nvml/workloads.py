@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from struct import Struct
 
+from agent.sim import versions
 from agent.sim.nvml import structs
 from agent.sim.nvml.calls import Call, Out, Wide, answers
 from agent.sim.nvml.codes import Code, NvmlError
@@ -14,9 +15,9 @@ from agent.sim.state import ComputeMode, Gpu
 MIB = 2**20
 _EXCLUSIVE_THREAD = 1
 _KIND_BY_CALL = {
-    "nvmlDeviceGetComputeRunningProcesses_v3": "compute",
-    "nvmlDeviceGetGraphicsRunningProcesses_v3": "graphics",
-    "nvmlDeviceGetMPSComputeRunningProcesses_v3": "mps",
+    f"nvmlDeviceGet{word}RunningProcesses_v{version}": kind
+    for word, kind in (("Compute", "compute"), ("Graphics", "graphics"), ("MPSCompute", "mps"))
+    for version in (2, 3)
 }
 
 
@@ -59,7 +60,18 @@ def processes(call: Call, device: Device, count: Out, array: Wide) -> None:
         for process in running(device.gpu, device.mig)
         if process.kind == _KIND_BY_CALL[call.request.call]
     ]
-    _put_rows(call, count, array, structs.PROCESS_INFO, rows)
+    _put_rows(call, count, array, _process_layout(call), rows)
+
+
+def _process_layout(call: Call) -> Struct:
+    """Version 3 changed within branch 535, and changed back."""
+    if call.request.call.endswith("_v3"):
+        driver = versions.numbers(call.request.version)
+        if driver < (510,) or driver[:2] == (535, 98):
+            raise NvmlError(Code.FUNCTION_NOT_FOUND)
+        if (535,) <= driver < (535, 98):
+            return structs.LONG_PROCESS_INFO
+    return structs.PROCESS_INFO
 
 
 @answers("nvmlDeviceGetProcessUtilization")
