@@ -77,3 +77,7 @@ def test_an_unhealthy_fabric_and_an_unknown_recovery_action_are_faults():
     assert raised(Reading(fabric_state=3, fabric_status=0, fabric_health=2)) == {"fabric-failed"}
     assert raised(Reading(fabric_state=3, fabric_status=0, fabric_health=3)) == set()
     assert raised(Reading(recovery_action=77)) == {"needs-reset"}
+
+
+def test_a_reset_is_not_advised_where_the_driver_wants_the_whole_system_rebooted():
+    assert raised(Reading(recovery_action=7)) == {"needs-reboot"}

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-_ACTIONS = {1: "needs-reset", 2: "needs-reboot", 3: "needs-drain", 4: "needs-reset", 5: "needs-drain"}
+# By NVML_GPU_RECOVERY_ACTION.
+_ACTIONS = {
+    **dict.fromkeys((1, 4, 6), "needs-reset"),
+    **dict.fromkeys((2, 7), "needs-reboot"),
+    **dict.fromkeys((3, 5), "needs-drain"),
+}
 _FABRIC_STARTING, _FABRIC_COMPLETE, _FABRIC_UNHEALTHY = (1, 2), 3, 2
 _SLOWDOWNS = {0x8: "hardware slowdown", 0x40: "too hot", 0x80: "power brake"}
 _MAX_RETIRED_PAGES = 63
