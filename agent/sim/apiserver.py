@@ -38,6 +38,8 @@ class StandInApiServer:
         """By resource, then by namespace and name. A resource that is not here is not served."""
         self.forbidden: set[tuple[str, str]] = set()
         """Pairs of verb and resource that RBAC refuses."""
+        self.terminating: set[str] = set()
+        """Namespaces that are being deleted, and so take no new object."""
         self.protected: set[str] = set()
         """The names of pods that a disruption budget keeps from being evicted."""
         self.evicted: list[str] = []
@@ -215,6 +217,8 @@ class StandInApiServer:
                 raise RefusalError(429, "Cannot evict pod as it would violate the pod's disruption budget.")
             self.evicted.append(request.name)
             return {"kind": "Status", "status": "Success"}
+        if request.verb == "create" and request.namespace in self.terminating:
+            raise RefusalError(403, f"nothing new in {request.namespace} because it is being terminated")
         if request.resource in self.objects:
             return _answer_plainly(self.objects[request.resource], request)
         raise RefusalError(404, NOT_SERVED)

@@ -15,6 +15,7 @@ from agent.state.shared import State
 _BURST, _SECONDS_EACH = 25, 10
 _REMEMBERED = 500
 _MAX_MESSAGE = 1024
+_TERMINATING = "because it is being terminated"
 
 
 class EventSender:
@@ -62,6 +63,8 @@ class EventSender:
                 del self._counts[name]
                 await self._send(node, event)
                 return
+            if event.pod and (error.status == 404 or _TERMINATING in error.detail):
+                return  # a pod can outlast its namespace, and nobody is left to tell
             if error.status != 409:  # which means that it was said before a restart
                 raise
         self._counts[name] = count

@@ -9,7 +9,7 @@ from agent.kube.api import Api
 from agent.metrics import Registry
 from agent.model.backoff import Backoff
 from agent.model.inventory import DriverState, Snapshot
-from agent.model.node import Condition, Event, Wish
+from agent.model.node import Condition, Event, Subject, Wish
 from agent.services.node.events import EventSender
 from agent.services.node.follow import follow_node
 from agent.services.node.status import DRIVER_LABEL, NodeStatus
@@ -199,6 +199,17 @@ async def test_events_outlast_an_outage_and_an_expired_one_is_made_anew(api, sta
     api.objects["events"].clear()
     state.events.post(event)
     await api.until(lambda: [each["count"] for each in api.events] == [1])
+
+
+async def test_an_event_for_a_pod_whose_namespace_is_being_deleted_is_dropped_quietly(api, start):
+    state = start()
+    api.terminating.add("going")
+    with state.bus.subscribe(Findings) as findings:
+        for namespace in ("going", "staying"):
+            state.events.post(Event("Xid", "", pod=Subject(namespace, "trainer")))
+        await api.until(lambda: api.events)
+        assert await findings.wait() == []
+    assert [write.refused for write in api.writes] == [403, None]
 
 
 async def test_a_watch_whose_bookmarks_stop_is_taken_for_dead(api, start, monkeypatch):
