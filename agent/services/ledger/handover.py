@@ -18,6 +18,7 @@ from agent.model.findings import Finding
 from agent.model.holders import Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import NodeView
+from agent.model.quantity import parse_quantity
 from agent.model.roles import DRA_DRIVER, REPLICA_SEPARATOR, Role, Roles, Sharing, device_of
 from agent.services.ledger.ledger import Ledger
 from agent.settings.core import Settings
@@ -145,9 +146,8 @@ def is_shown(state: State, resource: str, waited: float) -> bool:
         shown = known and not withheld & state.exposed.current.uuids
     else:
         node = state.node.current
-        # The API server writes 8000 as 8k.
-        allocatable = node.allocatable.get(resource, "0").replace("k", "000") if node else "0"
-        shown = allocatable.isdecimal() and int(allocatable) <= state.offers.current.available(resource)
+        allocatable = parse_quantity(node.allocatable.get(resource, 0)) if node else 0
+        shown = allocatable <= state.offers.current.available(resource)
     return waited >= _SETTLE_SECONDS and (shown or waited > _NODE_SECONDS)
 
 
