@@ -1,5 +1,8 @@
 """Where the kubelet keeps things."""
 
+import posixpath
+from pathlib import Path
+
 from agent.host.tree import Host
 from agent.model.paths import HostPath, under
 from agent.settings.core import KubeletSettings
@@ -15,3 +18,9 @@ def kubelet_path(host: Host, settings: KubeletSettings, name: str) -> HostPath:
 
 def registration_socket(host: Host, settings: KubeletSettings) -> HostPath:
     return settings.socket or kubelet_path(host, settings, "device-plugins/kubelet.sock")
+
+
+def registration_directory(host: Host, settings: KubeletSettings) -> Path | None:
+    """Where the agent itself finds it, if it exists."""
+    resolved = host.resolve(posixpath.dirname(registration_socket(host, settings)))
+    return host.local(resolved) if resolved else None

@@ -63,6 +63,15 @@ class KubeletSettings(Section):
     socket: PathOnHost | Literal[""] | None = Field(
         None, description="The kubelet's registration socket, if it is not found. Empty skips registration."
     )
+    rival_sockets: Annotated[tuple[str, ...], CommaSeparated] = Field(
+        ("nvidia-*.sock", "nvidia.sock", "nvidiaGPU*.sock"),
+        description="Sockets of other device plugins for the GPUs. While one is served, the agent waits.",
+    )
+    takeover_delay: float = Field(
+        10,
+        ge=0,
+        description="Seconds for which such a plugin must be gone, so that it is not just restarting.",
+    )
 
 
 class DriverSettings(Section):

@@ -71,7 +71,7 @@ def test_pods_outlive_the_switch_and_the_way_back(node, sim, release, their_plug
         theirs.enter_context(running(node, command))
         node.await_allocatable(4)
         first, second = admit(), admit()
-        agent = release.install(settings={"devicePlugin": {"takeoverDelay": 1}})
+        agent = release.install(settings={"kubelet": {"takeoverDelay": 1}})
         node.await_condition("OtherPluginServes")
         assert node.glob(f"{DIRECTORY}/gpu-node-agent*") == []
 

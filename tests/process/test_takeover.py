@@ -22,7 +22,7 @@ def uuids(node):
 
 
 def start(node, *flags, delay=0):
-    return AgentProcess(node.root, f"--set=devicePlugin.takeoverDelay={delay}", *flags)
+    return AgentProcess(node.root, f"--set=kubelet.takeoverDelay={delay}", *flags)
 
 
 def registered(kubelet):
@@ -133,3 +133,16 @@ async def test_a_cdi_spec_that_old_pods_need_is_replaced_only_once_it_is_broken(
         kubelet.end(by_index)
         kubelet.force_delete(by_index)
         await eventually(lambda: not spec.exists())
+
+
+async def test_claims_wait_for_another_device_plugin_too(node, kubelet, api, uuids):
+    def withheld(report):
+        devices = report["resources"].get("gpu.nvidia.com", {}).get("devices", ())
+        return ["other-plugin-serves" in device["withheld"] for device in devices]
+
+    env = api.env | {"GPU_AGENT_DRA__ENABLED": "true", "GPU_AGENT_DEVICE_PLUGIN__ENABLED": "false"}
+    async with AgentProcess(node.root, "--set=kubelet.takeoverDelay=0", env=env) as agent:
+        await agent.status(lambda report: withheld(report) == [False] * 4)
+        async with other_plugin(kubelet.directory, uuids):
+            await agent.status(lambda report: withheld(report) == [True] * 4)
+        await agent.status(lambda report: withheld(report) == [False] * 4)

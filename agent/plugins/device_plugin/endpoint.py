@@ -7,7 +7,6 @@ to us to register again.
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from hashlib import sha256
 from pathlib import Path
 
@@ -40,20 +39,11 @@ def kubelet_socket(context: Context[DevicePluginSettings]) -> HostPath:
     return registration_socket(context.host, context.state.settings.current.kubelet)
 
 
-def kubelet_directory(context: Context[DevicePluginSettings]) -> Path | None:
-    resolved = context.host.resolve(posixpath.dirname(kubelet_socket(context)))
-    return context.host.local(resolved) if resolved else None
-
-
 def socket_name(resource: str) -> str:
     name = resource.partition("/")[2]
     if len(name) > _MAX_NAME:  # the kubelet must be able to dial the whole path
         name = f"{name[: _MAX_NAME - 9]}-{sha256(name.encode()).hexdigest()[:8]}"
     return _SOCKET.format(name)
-
-
-def is_own_socket(name: str) -> bool:
-    return fnmatchcase(name, _SOCKET.format("*"))
 
 
 def remove_old_sockets(context: Context[DevicePluginSettings]) -> None:

@@ -10,12 +10,11 @@ from agent.plugin import Context, Offers
 from agent.plugins.device_plugin.endpoint import (
     Endpoint,
     SocketsChanged,
-    kubelet_directory,
     remove_old_sockets,
 )
 from agent.plugins.device_plugin.inherited import keep_restartable
-from agent.plugins.device_plugin.rivals import Rivals
 from agent.plugins.device_plugin.settings import DevicePluginSettings
+from agent.services.rivals import Rivals
 
 # A resource that has lost its last device lingers, so that the kubelet gets the empty list. Hanging up
 # instead would leave its capacity on the Node for five minutes.
@@ -25,7 +24,7 @@ _LINGER_SECONDS = 2
 async def serve_resources(context: Context[DevicePluginSettings]) -> None:
     endpoints: dict[str, Endpoint] = {}
     gone_since: dict[str, float] = {}
-    rivals = Rivals(context)
+    rivals = Rivals(context.state, context.host)
 
     def announce() -> None:
         context.serving(name for name, endpoint in endpoints.items() if endpoint.heard)
@@ -33,7 +32,7 @@ async def serve_resources(context: Context[DevicePluginSettings]) -> None:
     remove_old_sockets(context)
     async with anyio.create_task_group() as tasks:
         wake = partial(context.bus.publish, SocketsChanged())
-        tasks.start_soon(partial(watch_directory, partial(kubelet_directory, context), wake, suffix=".sock"))
+        tasks.start_soon(partial(watch_directory, rivals.directory, wake, suffix=".sock"))
         tasks.start_soon(keep_restartable, context)
         with context.bus.subscribe(Offers, SocketsChanged) as changes:
             while True:

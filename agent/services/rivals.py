@@ -5,18 +5,23 @@ They are told by their sockets' names. Asking one for its devices would take hea
 
 import posixpath
 from collections.abc import Iterable
+from functools import partial
 from math import inf
 from pathlib import Path
 
 import anyio
 
+from agent.host.kubelet import registration_directory, registration_socket
+from agent.host.notify import watch_directory
+from agent.host.tree import Host
 from agent.kubelet.device_plugin import register
 from agent.kubelet.sockets import CallError, is_served
+from agent.log import Log
+from agent.model.findings import GpuApi
 from agent.model.problems.validation import OTHER_PLUGIN_SERVES
 from agent.model.roles import GPU_RESOURCE
-from agent.plugin import Context
-from agent.plugins.device_plugin.endpoint import is_own_socket, kubelet_directory, kubelet_socket
-from agent.plugins.device_plugin.settings import DevicePluginSettings
+from agent.state.plugins import Phase, Plugins, PluginStatus
+from agent.state.shared import State
 
 # A plugin that is killed leaves its socket, so no event tells of its end.
 _POLL_SECONDS = 1
@@ -25,10 +30,13 @@ _LISTEN_SECONDS = 0.1
 # For the kubelet to be done with our hanging up.
 _HAND_BACK_SECONDS = 1
 
+log = Log("takeover")
+
 
 class Rivals:
-    def __init__(self, context: Context[DevicePluginSettings]) -> None:
-        self._context = context
+    def __init__(self, state: State, host: Host) -> None:
+        self._state = state
+        self._host = host
         self._serving: list[Path] = []
         self._files: list[Path] = []
         self._last_seen = -inf
@@ -39,19 +47,22 @@ class Rivals:
     def present(self) -> bool:
         return bool(self._serving)
 
+    def directory(self) -> Path | None:
+        return registration_directory(self._host, self._state.settings.current.kubelet)
+
     def look(self) -> None:
-        context, now = self._context, anyio.current_time()
-        directory, kubelet = kubelet_directory(context), kubelet_socket(context)
+        settings, now = self._state.settings.current.kubelet, anyio.current_time()
+        directory, kubelet = self.directory(), registration_socket(self._host, settings)
         names = {
             name
-            for pattern in context.settings.rival_sockets
-            for name in context.host.names(posixpath.dirname(kubelet), pattern)
-            if name != posixpath.basename(kubelet) and not is_own_socket(name)
+            for pattern in settings.rival_sockets
+            for name in self._host.names(posixpath.dirname(kubelet), pattern)
+            if name != posixpath.basename(kubelet) and not name.startswith("gpu-node-agent-")
         }
         before, self._files = self._files, [directory / name for name in sorted(names)] if directory else []
         if serving := list(filter(is_served, self._files)):
             self._serving, self._last_seen = serving, now
-        elif now - self._last_seen >= context.settings.takeover_delay:  # it is not just restarting
+        elif now - self._last_seen >= settings.takeover_delay:  # it is not just restarting
             self._serving = []
         # A file that has been replaced looks the same, but `watch_directory` calls again soon enough.
         self.patience = _POLL_SECONDS if self._serving else _LISTEN_SECONDS if self._files != before else None
@@ -59,21 +70,44 @@ class Rivals:
     def tell(self) -> None:
         sockets = ", ".join(path.name for path in self._serving)
         message = f"Another device plugin serves the GPUs ({sockets}). The agent takes over once it stops."
-        self._context.report([OTHER_PLUGIN_SERVES.found(message)] if sockets else [], topic="rivals")
+        self._state.findings.report("takeover", [OTHER_PLUGIN_SERVES.found(message)] if sockets else [])
 
     async def hand_back(self, resources: Iterable[str]) -> None:
         """When we hang up, a kubelet that knows plugins only by resource drops the newcomer too."""
         await anyio.sleep(_HAND_BACK_SECONDS)
-        kubelet = posixpath.basename(kubelet_socket(self._context))
+        kubelet = posixpath.basename(registration_socket(self._host, self._state.settings.current.kubelet))
         for resource in resources:
             for path in self._serving:
                 if _resource_of(path.name) == resource and is_served(path):
                     try:
                         await register(path.with_name(kubelet), path.name, resource)
                     except CallError as error:  # a newer kubelet has kept it, and says so
-                        self._context.log.debug("Did not hand a resource back", reason=error)
+                        log.debug("Did not hand a resource back", reason=error)
                     else:
-                        self._context.log.info("Handed back", resource=resource, socket=path.name)
+                        log.info("Handed back", resource=resource, socket=path.name)
+
+
+async def watch_rivals(state: State, host: Host) -> None:
+    """While our device plugin, which otherwise does this itself, is off or paused. Claims must wait too."""
+
+    def is_our_turn() -> bool:
+        phase = state.plugins.current.by_name.get(GpuApi.DEVICE_PLUGIN, PluginStatus()).phase
+        return phase is Phase.PAUSED or (
+            phase is Phase.DISABLED and state.settings.current.has_on(GpuApi.DRA)
+        )
+
+    with state.bus.subscribe(Plugins) as changes:
+        while True:
+            while not is_our_turn():
+                await changes.wait()
+            rivals = Rivals(state, host)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(partial(watch_directory, rivals.directory, changes.wake, suffix=".sock"))
+                while is_our_turn():
+                    rivals.look()
+                    rivals.tell()
+                    await changes.wait(rivals.patience)
+                tasks.cancel_scope.cancel()
 
 
 def _resource_of(socket: str) -> str | None:
