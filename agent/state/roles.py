@@ -15,7 +15,7 @@ from agent.settings.sharing import MAX_MPS_REPLICAS, SharingBlock, SharingRule
 
 # The kubelet drops a device list of more than 4 MiB, and one ID takes up to 70 bytes.
 MAX_IDS = 50_000
-_MPS_CLIENTS_BEFORE_TURING = 16
+_MPS_CLIENTS_BEFORE_VOLTA = 16
 
 
 class Assignment(NamedTuple):
@@ -121,7 +121,7 @@ def _unfit(place: str, role: Role, gpu: Gpu, device: Gpu | MigDevice, ids_so_far
         if gpu.mig_enabled or isinstance(device, MigDevice):
             return f"{place} asks for MPS on GPU {gpu.index}, which has MIG on"
         limit = (
-            MAX_MPS_REPLICAS if (gpu.compute_capability or (8, 0)) >= (7, 5) else _MPS_CLIENTS_BEFORE_TURING
+            MAX_MPS_REPLICAS if (gpu.compute_capability or (8, 0)) >= (7, 0) else _MPS_CLIENTS_BEFORE_VOLTA
         )
         if role.replicas > limit:
             return f"{place} has more replicas than the {limit} MPS clients of GPU {gpu.index}"

@@ -78,7 +78,6 @@ def test_each_device_gets_the_role_of_its_rule(text, roles):
 @pytest.mark.parametrize(
     ("text", "flaw"),
     [
-        (sliced("name: gpu, replicas: 17, devices: [1, 2]", mode="mps"), "16 MPS clients of GPU 2"),
         (sliced("name: gpu, replicas: 2", mode="mps"), "MPS on GPU 3, which has MIG on"),
         (
             "resources: {gpus: [{pattern: 'Tesla*', name: a}, {pattern: '*V100', name: b}]}",
@@ -88,6 +87,12 @@ def test_each_device_gets_the_role_of_its_rule(text, roles):
 )
 def test_a_rule_that_does_not_fit_concerns_only_its_gpu(text, flaw):
     assert [flaw in message for message in assigned(text)[1]] == [True]
+
+
+def test_only_gpus_before_volta_are_held_to_16_mps_clients():
+    gpus = (make_gpu(0, compute_capability=(7, 0)), make_gpu(1, compute_capability=(6, 1)))
+    [flaw] = assigned(sliced("name: gpu, replicas: 17", mode="mps"), gpus)[1]
+    assert "16 MPS clients of GPU 1" in flaw
 
 
 def test_no_device_list_outgrows_grpcs_limit():
