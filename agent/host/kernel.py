@@ -86,6 +86,17 @@ def mig_instances(host: Host) -> list[str]:
     return [path.removeprefix(f"{_PROC}/capabilities/").replace("/mig/", "/") for path in paths]
 
 
+def capability_modes(host: Host) -> dict[int, int]:
+    """By minor. Whoever can read a capability's node has it, so `DeviceFileMode` in params does not apply."""
+    patterns = ("mig/*", "gpu*/mig/gi*/access", "gpu*/mig/gi*/ci*/access")
+    paths = (path for pattern in patterns for path in host.glob(f"{_PROC}/capabilities/{pattern}"))
+    return {
+        told["DeviceFileMinor"]: told["DeviceFileMode"] & 0o777
+        for told in map(_numbers, map(host.text, paths))
+        if told.keys() >= {"DeviceFileMinor", "DeviceFileMode"}
+    }
+
+
 def load_module(host: Host, top: HostPath, module: str) -> None:
     """Run the modprobe of the tree that holds the modules. Raises OSError if that fails."""
     programs = (host.text("/proc/sys/kernel/modprobe"), "/sbin/modprobe", "/usr/sbin/modprobe")

@@ -98,6 +98,9 @@ async def test_uvm_nodes_and_links_are_made_and_kept_current(make_node, platform
             assert numbers(dev / name) == pair
             assert node.path("/dev/char/{}:{}".format(*pair)) == dev / name
         assert stat.S_IMODE((dev / "nvidia3").stat().st_mode) == 0o666
+        modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (dev / "nvidia-caps").iterdir()}
+        assert modes.pop("nvidia-cap1") == 0o400, "every user could change the MIG layout"
+        assert list(modes.values()) == [0o444] * 3
 
         node.load_module(uvm_major=511)
         await agent.status(lambda _: node.path("/dev/char/511:0").exists())

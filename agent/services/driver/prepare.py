@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from agent.host.kernel import Kernel, load_module, read_kernel
+from agent.host.kernel import Kernel, capability_modes, load_module, read_kernel
 from agent.host.tree import Host
 from agent.host.writer import HostWriter, make_device_node
 from agent.log import Log
 from agent.model import problems
-from agent.model.devices import Gpu
+from agent.model.devices import Gpu, capability_node
 from agent.model.driver import Driver
 from agent.model.findings import Finding
 from agent.model.paths import HostPath, under
@@ -49,7 +49,7 @@ def prepare_host(
     for path, numbers in expected.items() if kernel.may_make_nodes else ():
         if path not in present or is_outdated(present[path], expected):
             with attempt(under(dev_root, path)):
-                writer.device_node(under(dev_root, path), numbers, kernel.node_mode, kernel.node_owner)
+                writer.device_node(under(dev_root, path), numbers, *_access(host, kernel, path, numbers[1]))
                 log.info("Made a device node", path=under(dev_root, path))
 
     # runc names devices to systemd by these links. Without them, a daemon-reload takes a container's GPUs.
@@ -92,6 +92,13 @@ def provide_nodes(host: Host, numbers: Numbers) -> None:
             with suppress(OSError):  # whatever needs it will then fail, and say why
                 path.parent.mkdir(exist_ok=True)
                 make_device_node(path, pair)
+
+
+def _access(host: Host, kernel: Kernel, path: str, minor: int) -> tuple[int, tuple[int, int]]:
+    """The mode and the owner of a new node. One of the capabilities is to create and destroy MIG devices."""
+    if path == capability_node(minor):
+        return capability_modes(host.untraced()).get(minor, 0o400), (0, 0)
+    return kernel.node_mode, kernel.node_owner
 
 
 def _in_a_container_on(host: Host) -> bool:

@@ -23,7 +23,7 @@ def load(soname):
 
 def try_to_open(path):
     try:
-        os.close(os.open(path, os.O_RDWR))
+        os.close(os.open(path, os.O_RDONLY if "/nvidia-caps/" in str(path) else os.O_RDWR))
     except OSError as error:
         return errno.errorcode[error.errno]
     return "opened"
