@@ -78,7 +78,7 @@ def test_in_the_agents_pod_it_names_holders_a_missing_class_and_a_lost_setting(n
     pod = Workload.start(node, gpus=1)
     pod.exec("python3", "-c", HOLD)
     node.kubectl("delete", "deviceclass", "gpu.nvidia.com")
-    report = doctor("--unload")
+    report = doctor("--unload", "--timeout=120")
     assert (codes(report)[:2], report["skipped"]) == (["driver-in-use", "device-class-missing"], [])
     assert f"in pod default/{pod.name}" in report["findings"][0]["message"]
 

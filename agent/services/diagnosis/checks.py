@@ -20,7 +20,7 @@ from agent.settings.core import Settings
 
 __all__ = ["Checked", "Skipped", "check_node", "run_checks", "watched_paths"]
 
-API_SECONDS = 4
+_API_SECONDS = 4
 
 # From the hardware upwards. Among findings of one severity, this is their order.
 _DRIVER_CHECKS = (
@@ -79,10 +79,10 @@ async def run_checks(facts: Facts, api: Api | None, unload: str | None = None) -
     other_driver = None if facts.dra_enabled else await off_loop(neighbours.dra_driver, facts)
     has_claims = facts.dra_enabled or other_driver is not None
     from_api: list[Finding | Skipped] = []
-    with anyio.move_on_after(API_SECONDS) as scope:
+    with anyio.move_on_after(_API_SECONDS) as scope:
         from_api += await cluster.claims_need_api(facts, api, other_driver) if has_claims else ()
     if scope.cancelled_caught:
-        from_api.append(Skipped(cluster.CLAIMS, f"The API server gave no answer within {API_SECONDS} s."))
+        from_api.append(Skipped(cluster.CLAIMS, f"The API server gave no answer within {_API_SECONDS} s."))
 
     def on_the_host() -> Results:
         for check in _DRIVER_CHECKS:

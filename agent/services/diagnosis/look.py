@@ -16,7 +16,7 @@ from agent.model.findings import Finding, Severity
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.runtime import Runtime
 from agent.services.diagnosis import cluster, neighbours
-from agent.services.diagnosis.checks import API_SECONDS, Checked, run_checks
+from agent.services.diagnosis.checks import Checked, run_checks
 from agent.services.diagnosis.details import detailed
 from agent.services.diagnosis.facts import Facts, Skipped
 from agent.services.diagnosis.files_only import shows_its_modules, survey_files
@@ -31,7 +31,7 @@ from agent.state.roles import assign_roles
 
 DEADLINE_SECONDS = 30
 # Shares of the deadline. NVML's start gets three times as long as a call.
-_ONE_CALL, _SURVEY, _CHECKS = 1 / 6, 0.6, 0.85
+_ONE_CALL, _NODE, _SURVEY, _CHECKS = 1 / 6, 0.25, 0.6, 0.85
 _HOLDERS_SECONDS = 0.5
 
 
@@ -61,7 +61,7 @@ async def diagnose(
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(look.at_driver, nvml, began + seconds * _SURVEY)
             tasks.start_soon(look.at_runtime, began + seconds * _SURVEY)
-            tasks.start_soon(look.at_node, min(began + seconds * _SURVEY, began + API_SECONDS))
+            tasks.start_soon(look.at_node, began + seconds * _NODE)
         with anyio.CancelScope(deadline=began + seconds * _CHECKS) as scope:
             await look.closer("--unload was given" if unload else look.release)
         if scope.cancelled_caught:
