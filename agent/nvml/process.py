@@ -46,7 +46,10 @@ class Worker:
         self._latency = latency
         self.process = process
         self._channel = channel
-        self._asking = self._ended = False
+        self._ended = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._reply: asyncio.Future[bytes] | None = None
+        self._received = b""
 
     @property
     def usable(self) -> bool:
@@ -77,31 +80,42 @@ class Worker:
         if not self._ended:
             self._ended = True
             self.process.kill()
-            # Closing a socket does not wake the task that waits on it, so that task closes it.
-            self._channel.shutdown(socket.SHUT_RDWR)
-            if not self._asking:
-                self._channel.close()
+            self._stop_listening()
+            self._channel.close()
             # Nothing else may look at it for hours, and its death can take any time.
             threading.Thread(target=self.process.wait, name="reaper", daemon=True).start()
-
-    async def _exchange(self, request: bytes) -> bytes:
-        loop = asyncio.get_running_loop()
-        reply, self._asking = b"", True
-        try:
-            await loop.sock_sendall(self._channel, request)
-            while not reply.endswith(b"\n"):
-                if not (more := await loop.sock_recv(self._channel, 2**16)):
-                    raise EOFError
-                reply += more
-        finally:
-            self._asking = False
-            if self._ended:
-                self._channel.close()
-        return reply
 
     async def wait_gone(self) -> None:
         while self.process.poll() is None:  # noqa: ASYNC110
             await anyio.sleep(0.005)
+
+    def _exchange(self, request: bytes) -> asyncio.Future[bytes]:
+        self._channel.sendall(request)  # it is short, and the socket's buffer is empty
+        if self._loop is None:  # listening anew for each reply would double what a question costs
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._channel, self._receive)
+        self._reply, self._received = self._loop.create_future(), b""
+        return self._reply
+
+    def _receive(self) -> None:
+        try:
+            more = self._channel.recv(2**16)
+        except BlockingIOError:
+            return
+        except OSError:
+            more = b""
+        self._received += more
+        if not more:
+            self._stop_listening()
+        elif more.endswith(b"\n") and self._reply and not self._reply.done():
+            self._reply.set_result(self._received)
+
+    def _stop_listening(self) -> None:
+        if self._loop:
+            self._loop.remove_reader(self._channel)
+            self._loop = None
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(EOFError)
 
     async def _fate(self) -> str:
         with anyio.move_on_after(1):

@@ -54,7 +54,7 @@ class Session:
         self._seconds = seconds
         self._on_suspect = on_suspect
         self._worker: Worker | None = None
-        self._turn = anyio.Lock()
+        self._turn = anyio.Lock(fast_acquire=True)
         self._closed = False
         self._suspects: dict[int, _Suspect] = {}
 

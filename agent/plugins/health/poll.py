@@ -45,7 +45,8 @@ class Poller:
         for gpu in context.inventory.gpus:
             if await self._read(gpu):
                 answering.add(gpu.uuid)
-            self._on_news()  # now, since the next GPU may hang
+            if book.faults:
+                self._on_news()  # now, since the next GPU may hang
         gpus = context.inventory.gpus
         book.tidy({device.uuid for _, device in all_devices(gpus)}, answering, time())
 

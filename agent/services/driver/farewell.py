@@ -1,7 +1,11 @@
 """A driver container that is being stopped deletes its ready file, and then tries to unload the module."""
 
+import posixpath
+from collections.abc import Callable
+from pathlib import Path
 from time import monotonic
 
+from agent.host.notify import watch_directory
 from agent.host.tree import Host
 from agent.model.driver import Driver
 from agent.services.driver.layouts import CONTAINER_ROOT, OPERATOR_CONTAINER_READY
@@ -17,9 +21,18 @@ class Farewell:
         self._leaving: Driver | None = None
         self._until = 0.0
 
-    def is_possible(self, in_use: Driver | None) -> bool:
-        """If not, `cause` has nothing new to say until the driver changes."""
-        return bool(self._leaving or (in_use and in_use.root == CONTAINER_ROOT))
+    @property
+    def is_under_way(self) -> bool:
+        """It can then end without a call from `watch`."""
+        return self._leaving is not None
+
+    async def watch(self, wake: Callable[[], None]) -> None:
+        """Call `wake` whenever the ready file may have come or gone."""
+
+        def nearest_directory() -> Path:
+            return self._host.local(self._host.resolve_partly(posixpath.dirname(OPERATOR_CONTAINER_READY))[0])
+
+        await watch_directory(nearest_directory, wake)
 
     def cause(self, in_use: Driver | None) -> str | None:
         """Why the driver should be left alone right now, if it should."""

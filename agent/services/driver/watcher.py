@@ -84,9 +84,11 @@ class DriverWatcher:
 
     async def _until_asked(self, *, to_release: bool) -> None:
         with self._state.bus.subscribe(Coordination, Snapshot) as changes:
-            while bool(self._release_cause()) != to_release:
-                possible = self._farewell.is_possible(self._state.inventory.current.driver)
-                await changes.wait(_POLL_SECONDS if possible else None)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._farewell.watch, changes.wake)
+                while bool(self._release_cause()) != to_release:
+                    await changes.wait(_POLL_SECONDS if self._farewell.is_under_way else None)
+                tasks.cancel_scope.cancel()
 
     async def _release(self) -> None:
         def say(state: DriverState, finding: Finding) -> None:
