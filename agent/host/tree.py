@@ -44,6 +44,11 @@ class Entry(NamedTuple):
         return stat.S_ISREG(self.mode)
 
     @property
+    def is_settled(self) -> bool:
+        """Any later change to this file will show in its entry."""
+        return not _is_recent(self.version[1])
+
+    @property
     def is_socket(self) -> bool:
         return stat.S_ISSOCK(self.mode)
 

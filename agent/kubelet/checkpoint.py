@@ -13,6 +13,8 @@ from agent.model.mps import PIPE_VARIABLE
 from agent.model.node import Subject
 
 FILE_NAME = "kubelet_internal_checkpoint"
+# It holds each Allocate reply, and a plain one takes about 20 kB.
+MAX_BYTES = 2**27
 
 
 def parse_checkpoint(content: bytes) -> list[Hold]:

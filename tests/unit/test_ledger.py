@@ -1,6 +1,7 @@
 """Reading the kubelet's checkpoint, and telling which of its entries still have a pod."""
 
 import json
+import os
 import random
 from contextlib import suppress
 
@@ -15,12 +16,12 @@ from agent.state.shared import State
 GPU = "nvidia.com/gpu"
 
 
-def checkpoint(*uids, ids=None):
+def checkpoint(*uids, ids=None, reply="Cg=="):
     entry = {
         "ContainerName": "c",
         "ResourceName": GPU,
         "DeviceIDs": ids or {"-1": ["a"]},
-        "AllocResp": "Cg==",
+        "AllocResp": reply,
     }
     return json.dumps({"Data": {"PodDeviceEntries": [entry | {"PodUID": uid} for uid in uids] or None}})
 
@@ -61,8 +62,10 @@ class Kubelet:
         self._checkpoint.parent.mkdir()
         self.ledger = Ledger(State(Settings()), Host(root), None)
 
-    async def records(self, *uids):
-        self._checkpoint.write_text(checkpoint(*uids))
+    async def records(self, *uids, at=None, **options):
+        self._checkpoint.write_text(checkpoint(*uids, **options))
+        if at:
+            os.utime(self._checkpoint, ns=(at, at))
         return [str(hold) for hold in (await self.ledger.refresh()).holds]
 
 
@@ -73,6 +76,20 @@ async def test_a_pod_that_is_force_deleted_before_it_was_seen_running_still_hold
     assert await kubelet.records() == ["pod u"]
     (kubelet.pods / "u").rmdir()
     assert await kubelet.records() == []
+
+
+async def test_the_checkpoint_of_hundreds_of_plain_replies_is_read_whole(tmp_path):
+    kubelet = Kubelet(tmp_path)
+    (kubelet.pods / "599").mkdir()
+    assert await kubelet.records(*map(str, range(600)), reply="A" * 20_000) == ["pod 599"]
+
+
+async def test_a_checkpoint_rewritten_within_one_tick_of_the_clock_is_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: 10**18)
+    kubelet = Kubelet(tmp_path)
+    (kubelet.pods / "b").mkdir()
+    assert await kubelet.records("a", at=10**18) == []
+    assert await kubelet.records("b", at=10**18) == ["pod b"]
 
 
 async def test_an_ending_pod_does_not_account_for_its_successors_allocation(tmp_path):

@@ -13,7 +13,7 @@ from agent.host.blocking import off_loop
 from agent.host.kubelet import kubelet_path, registration_socket
 from agent.host.notify import watch_directory
 from agent.host.store import Store
-from agent.host.tree import Host
+from agent.host.tree import Entry, Host
 from agent.kubelet import checkpoint
 from agent.kubelet.cri import Sandbox, list_sandboxes
 from agent.kubelet.pod_resources import list_holds
@@ -56,6 +56,7 @@ class Ledger:
         self._stored = self._store.load() or frozenset()
         self._remembered = dict.fromkeys(self._stored, -inf)
         self._live: set[Hold] = set()
+        self._parsed: tuple[Entry | None, set[Hold]] = None, set()
         self.claims = ClaimBook(host, state.claims, None if read_only else state.findings.report)
 
     def note(self, resource: str, ids: frozenset[str]) -> None:
@@ -176,10 +177,14 @@ class Ledger:
     async def _checkpointed(self, blind: list[tuple[str | None, str]]) -> set[Hold]:
         path = self._checkpoint()
         try:
-            if not self._host.resolve(path):  # nothing has ever been offered to this kubelet
+            if not (entry := self._host.entry(path)):  # nothing has ever been offered to this kubelet
                 return set()
-            holds = await off_loop(lambda: checkpoint.parse_checkpoint(self._host.read(path) or b""))
-            return set(filter(_is_ours, holds))
+            if entry != self._parsed[0]:
+                settled = entry if entry.is_settled else None
+                read = partial(self._host.read, path, limit=checkpoint.MAX_BYTES)
+                holds = await off_loop(lambda: checkpoint.parse_checkpoint(read() or b""))
+                self._parsed = settled, set(filter(_is_ours, holds))
+            return self._parsed[1]
         except ValueError as error:
             blind.append((None, f"{path} cannot be read: {error}"))
             return set()
