@@ -65,11 +65,13 @@ class Claimant(Workload):
     @classmethod
     def of(cls, node, source, **containers):
         """Each container is given the name of one request, or None for the whole claim."""
+        # A kubelet of 1.34 tells a device's health only if the pod calls the claim by its own name.
+        [alias] = source.values()
         specs = [
-            container(name, claims=[{"name": "claim", "request": request}])
+            container(name, claims=[{"name": alias, "request": request}])
             for name, request in (containers or {"main": None}).items()
         ]
-        return cls.create(node, 0, containers=specs, resourceClaims=[{"name": "claim", **source}])
+        return cls.create(node, 0, containers=specs, resourceClaims=[{"name": alias, **source}])
 
     def status(self):
         return self.node.get("pod", self.name)["status"]
@@ -87,7 +89,7 @@ class Claimant(Workload):
 
     def inside(self, name, *command, stdin=""):
         chosen = [f"--container={name}"] if name else []
-        return self.node.kubectl("exec", "--stdin", self.name, *chosen, "--", *command, stdin=stdin)
+        return self._kubectl("exec", "--stdin", self.name, *chosen, "--", *command, stdin=stdin)
 
     def await_event(self, reason, words):
         def messages():
@@ -134,4 +136,6 @@ def node_of(gpu):
 
 
 def end_all(node):
-    node.kubectl("delete", "pods,resourceclaims,resourceclaimtemplates", "--all", "--timeout=90s")
+    # Pods first: in 1.34 an extended resource's claim that is deleted before its pod stays for good.
+    for kinds in ("pods", "resourceclaims,resourceclaimtemplates"):
+        node.kubectl("delete", kinds, "--all", "--timeout=90s")
