@@ -26,6 +26,7 @@ from agent.services.driver.watcher import DriverWatcher
 from agent.services.injection.injector import keep_deliverable
 from agent.services.ledger.handover import Handover
 from agent.services.ledger.ledger import Ledger
+from agent.services.mig.handover import withhold_interrupted
 from agent.services.mps.manager import MpsManager
 from agent.services.node.events import EventSender
 from agent.services.node.follow import follow_node
@@ -82,6 +83,7 @@ async def _serve_node(state: State, host: Host, configuration: Configuration) ->
                 start("config", partial(configuration.run, state, configured))
                 await configured.wait()
 
+                withhold_interrupted(state, host)
                 start("driver", driver.run)
                 start("ledger", ledger.run)
                 start("handover", Handover(state, host, ledger).run)

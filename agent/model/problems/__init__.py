@@ -247,7 +247,8 @@ MIG_CHANGING = Problem(
     "mig-changing",
     INFO,
     "A device is withheld because the MIG config changes it.",
-    "The Node's annotation gpu-node-agent/mig-reason says what the change is waiting for.",
+    "The Node's annotation gpu-node-agent/mig-reason says what the change is waiting for. "
+    "One that was interrupted needs the mig plugin, enabled and not paused, to go on.",
     withholds=True,
 )
 MIG_FAILED = Problem(

@@ -124,6 +124,8 @@ class _Manager:
             self._rest()
             self._attempts_at(self._order(label))
             outcome = self._note(outcome)
+        elif label and (last := self._attempts.last):  # an overtaken rollback says nothing about the label
+            outcome = last._replace(seconds=None)
         self._conclude(outcome)
 
     async def _serve(self, caller: Caller) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
+from agent.host.store import Store
+from agent.host.tree import Host
 from agent.model import problems
 from agent.model.devices import Gpu
 from agent.model.holders import Hold
 from agent.model.roles import DRA_DRIVER, Role
 from agent.services.ledger.handover import is_shown
-from agent.services.mig.journal import GpuChange
+from agent.services.mig.journal import FILE_NAME, GpuChange, Journal
 from agent.state.roles import dra_roles
 from agent.state.shared import State
 
@@ -40,6 +42,13 @@ def withhold(state: State, name: str, devices: set[str]) -> None:
     state.findings.report(
         "mig/withheld", [problems.MIG_CHANGING.found(message, device=uuid) for uuid in sorted(devices)]
     )
+
+
+def withhold_interrupted(state: State, host: Host) -> None:
+    """At a start, since the plugin that would finish the change may be off or paused."""
+    journal = Store(host, FILE_NAME, Journal).load()
+    if journal and journal.change:
+        withhold(state, journal.change.name, set(journal.change.unfinished))
 
 
 def node_shows(state: State, plan: Plan, waited: float) -> bool:

@@ -1,9 +1,12 @@
 """What is stored about MIG."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 
 from agent.model.mig.layout import Layout
 from agent.settings.document import ConfigText
+
+FILE_NAME = "mig.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,18 @@ class Change:
     """The boot id in which a reboot was asked for."""
     by_hand: Order | None = None
     """Its order, unless that came from the label."""
+    overtaken: "Change | None" = None
+    """A stuck rollback on GPUs that this change says nothing about. It goes on afterwards."""
+
+    @property
+    def unfinished(self) -> dict[str, GpuChange]:
+        return (self.overtaken.unfinished if self.overtaken else {}) | self.gpus
+
+    def without(self, gpus: Container[str]) -> "Change | None":
+        """None if no GPU is left."""
+        overtaken = self.overtaken and self.overtaken.without(gpus)
+        left = {uuid: change for uuid, change in self.gpus.items() if uuid not in gpus}
+        return replace(self, gpus=left, overtaken=overtaken) if left else overtaken
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,11 @@ def plan_node(order: Order, states: list[MigState], spared: Container[str] = ())
     return changes
 
 
+def named_by(order: Order, states: list[MigState]) -> set[str]:
+    """The GPUs whose layout the order decides, whether they must change or not."""
+    return set(choose(configs_for(order.file, states), order.name, states)) if states else set()
+
+
 def _change(state: MigState, target: Layout) -> GpuChange | None:
     steps = steps_between(state, target)
     # A change of mode may reset the GPU, and then nothing on it is safe.

@@ -20,8 +20,8 @@ from agent.services.ledger.ledger import Ledger
 from agent.services.mig import handover
 from agent.services.mig.audience import Audience, Outcome, Stage
 from agent.services.mig.executor import Executor, NeedsRebootError, StepError
-from agent.services.mig.journal import Change, GpuChange, Journal, Order
-from agent.services.mig.plan import plan_node, read_node
+from agent.services.mig.journal import FILE_NAME, Change, GpuChange, Journal, Order
+from agent.services.mig.plan import Reading, named_by, plan_node, read_node
 from agent.services.mig.profiles import KnownProfiles
 from agent.services.mig.systemd import active_clients, switch_units, systemctl
 from agent.settings.mig import MigSettings
@@ -40,7 +40,7 @@ class Procedure:
         self._host = host
         self._driver = driver
         self._ledger = ledger
-        self._store = Store(host, "mig.json", Journal, state.findings.report)
+        self._store = Store(host, FILE_NAME, Journal, state.findings.report)
         self._profiles = KnownProfiles(host, state.findings.report)
         self._gpus_after: tuple[Gpu, ...] = ()
         self.journal = self._store.load() or Journal()
@@ -58,7 +58,7 @@ class Procedure:
     def withhold_unfinished(self, *, whole: bool = False) -> None:
         """And nothing else. `whole` is for when nobody will be there to see a half-made device turn up."""
         change = self.journal.change or Change("", 0)
-        devices = set(change.gpus) if whole else handover.to_withhold(self._state, change.gpus)
+        devices = set(change.unfinished) if whole else handover.to_withhold(self._state, change.unfinished)
         handover.withhold(self._state, change.name, devices)
 
     async def pursue(self, order: Order, settings: MigSettings, audience: Audience) -> Outcome | None:
@@ -70,7 +70,8 @@ class Procedure:
         try:
             if (cleared := await self._clear_the_way(order, audience)) is None:
                 return None
-            plan, unreadable = cleared
+            plan, reading = cleared
+            stuck = self.journal.change and self.journal.change.without(named_by(order, reading.states))
             units = await off_loop(active_clients, self._host, settings) if plan else ()
         except UsageError as error:
             self.withhold_unfinished()
@@ -81,17 +82,18 @@ class Procedure:
             return Outcome(Stage.FAILED, f"The host's services cannot be listed: {error}.", may_pass=True)
 
         if plan:
-            change = Change(order.name, began, plan, units, by_hand=None if self.journal.label else order)
+            by_hand = None if self.journal.label else order
+            change = Change(order.name, began, plan, units, by_hand=by_hand, overtaken=stuck)
             outcome = await self._begin(change, settings, audience)
         else:
-            self.remember(change=None)  # what a failed rollback left is what is wanted now
+            self.remember(change=stuck)  # elsewhere, what a failed rollback left is what is wanted now
             self.withhold_unfinished()
             outcome = _success(order.name, None)
         if outcome.stage is Stage.SUCCESS and (spared := len(handover.left_to_claims(self._state))):
             reason = f"{outcome.reason} That leaves out {counted(spared, 'GPU')}, whose layout claims decide."
             outcome = outcome._replace(reason=reason)
-        if outcome.stage is Stage.SUCCESS and unreadable:
-            reason = f"{' '.join(unreadable)} Any other GPU has {order.name}."
+        if outcome.stage is Stage.SUCCESS and reading.unreadable:
+            reason = f"{' '.join(reading.unreadable)} Any other GPU has {order.name}."
             return Outcome(Stage.FAILED, reason, outcome.seconds, may_pass=True)
         if outcome.stage is Stage.SUCCESS:
             self.remember(rebooted_for=None)
@@ -116,15 +118,15 @@ class Procedure:
         if outcome.stage is not Stage.REBOOTING:
             await off_loop(switch_units, self._host, "start", change.stopped_units[::-1])
         if outcome.stage is Stage.SUCCESS and change.by_hand and not self.journal.label:
-            self.remember(change=None, by_hand=change.by_hand)
-        self.remember(change=left)
+            self.remember(change=change.overtaken, by_hand=change.by_hand)
+        self.remember(change=left or change.overtaken)
         self.withhold_unfinished()
         return outcome
 
     async def _clear_the_way(
         self, order: Order, audience: Audience
-    ) -> tuple[dict[str, GpuChange], list[str]] | None:
-        """A plan that nobody is in the way of, and why GPUs are left out of it. Raises UsageError."""
+    ) -> tuple[dict[str, GpuChange], Reading] | None:
+        """A plan that nobody is in the way of, and what it rests on. Raises UsageError."""
         state, withheld, since = self._state, set[str](), monotonic()
         planned_on, holders_are_fresh = None, False
         with state.bus.subscribe(Snapshot, Holders, NodeView) as changes:
@@ -138,14 +140,14 @@ class Procedure:
                     continue
                 if not plan:
                     audience.judged(gpus)
-                    return plan, reading.unreadable
+                    return plan, reading
                 if not holders_are_fresh:  # which instances stay depends on them
                     await self._ledger.refresh()
                     holders_are_fresh = True
                     continue
 
                 before, withheld = withheld, handover.to_withhold(state, plan)
-                unfinished = self.journal.change.gpus if self.journal.change else {}
+                unfinished = self.journal.change.unfinished if self.journal.change else {}
                 handover.withhold(state, order.name, withheld | handover.to_withhold(state, unfinished))
                 audience.judged(gpus)
                 if withheld - before:
@@ -159,7 +161,7 @@ class Procedure:
                 if obstacle := await self._obstacle(plan, shown, audience):
                     audience.tell(Stage.PENDING, obstacle)
                 elif shown and planned_on == self._premises() and audience.still_wants():
-                    return plan, reading.unreadable
+                    return plan, reading
                 await changes.wait(_SOON_SECONDS if monotonic() - since < 1 else _RECHECK_SECONDS)
         return None
 
@@ -179,8 +181,8 @@ class Procedure:
 
     async def _begin(self, change: Change, settings: MigSettings, audience: Audience) -> Outcome:
         if stuck := self.journal.change:  # what a failed rollback left is nothing to come back to
-            for uuid in change.gpus.keys() & stuck.gpus.keys():
-                change.gpus[uuid] = replace(change.gpus[uuid], before=stuck.gpus[uuid].before)
+            for uuid in change.gpus.keys() & stuck.unfinished.keys():
+                change.gpus[uuid] = replace(change.gpus[uuid], before=stuck.unfinished[uuid].before)
         if not self.remember(change=change):
             self.remember(change=stuck)
             self.withhold_unfinished()

@@ -89,6 +89,20 @@ async def test_a_rollback_stuck_on_one_gpu_frees_the_others_and_yields_to_anothe
     assert rig.has([[SMALL], [BIG], None])
 
 
+@pytest.mark.parametrize("layout", [[SMALL], None], ids=["with-steps", "without"])
+async def test_a_stuck_rollback_goes_on_when_the_next_config_leaves_its_gpu_alone(rig, layout):
+    rig.write(old=OLD, new=NEW, other=[layout])
+    await rig.serve()
+    rig.node.fail("nvmlDeviceCreateGpuInstanceWithPlacement", "UNKNOWN", 1)
+    rig.ask("new")
+    await rig.says("failed", "The rollback failed too")
+    rig.ask("other")
+    await rig.says("success", "other")
+    rig.node.clear_faults()
+    await eventually(lambda: rig.has([layout, *OLD[1:]]))
+    await rig.reaches("other")
+
+
 async def test_a_step_that_crashes_nvml_is_undone_and_not_repeated_at_once(rig):
     await rig.serve()
     rig.node.crash(1, "nvmlGpuInstanceDestroy")
@@ -129,6 +143,19 @@ async def test_a_pause_in_the_middle_offers_nothing_half_made(rig):
     await rig.reaches("new")
 
 
+async def test_an_agent_that_starts_paused_after_a_crash_offers_nothing_half_made(rig):
+    await rig.serve()
+    await rig.hang(STEPS, "new", after=True)
+    await rig.kill()
+    rig.api.set_labels({MANAGER: "false"})
+    await rig.start()
+    await rig.kubelet.until(lambda: rig.device(1, SMALL).uuid in rig.ever("Unhealthy"))
+    await rig.offers({rig.node.gpus[2].uuid})
+    assert rig.ever("Healthy") == {rig.node.gpus[2].uuid}
+    rig.api.set_labels({MANAGER: None})
+    await rig.reaches("new")
+
+
 async def test_a_reboot_in_the_middle_restores_the_other_gpus_too(rig):
     layout = [[BIG], OLD[1], None]
     rig.write(old=OLD, new=layout)
@@ -148,7 +175,8 @@ async def test_a_pod_that_came_after_a_crash_keeps_its_device(rig):
     await rig.kill()
     await rig.start(GPU_AGENT_MIG__ENABLED="false")
     held = rig.device(1, OLD[1][0])
-    await rig.kubelet.until(lambda: held.uuid in rig.healthy)
+    await rig.offers({rig.node.gpus[2].uuid})
+    await rig.kubelet.until(lambda: held.uuid in rig.ever("Unhealthy"))
     await rig.hold(1, held.profile)
     await rig.kill()
     await rig.start(GPU_AGENT_MIG__ENABLED="true")
