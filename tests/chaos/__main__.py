@@ -8,6 +8,7 @@ import sys
 
 from tests.chaos import stage
 from tests.chaos.deck import BY_NAME
+from tests.e2e.harness.claims import ALPHA_GATES
 from tests.e2e.harness.node import running_node
 from tests.e2e.harness.shell import LAB, ROOT, run
 
@@ -26,6 +27,6 @@ if os.geteuid() != 0:
 
 print(f"Seed {options.seed}, {options.faults} faults. Starting the node.", flush=True)
 run(LAB / "install-tools")
-with running_node() as node, stage.staged(node):
+with running_node(ALPHA_GATES) as node, stage.staged(node):
     command = stage.command(seed=options.seed, count=options.faults, only=options.only, keep=options.keep)
     sys.exit(subprocess.run([LAB / "node", "exec", node.state, *command], cwd=ROOT).returncode)

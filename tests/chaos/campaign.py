@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from tests.chaos import evidence, faults, plants, scenario
-from tests.chaos.churn import churn
+from tests.chaos.churn import churn, create_templates
 from tests.chaos.deck import deal
 from tests.chaos.world import ViolationError, World
 
@@ -18,6 +18,7 @@ from tests.chaos.world import ViolationError, World
 def run_campaign(seed, count, only, keep):
     """Returns the number of faults that failed. `keep` is the directory for their evidence."""
     world, seconds, failed = World(), defaultdict(list), []
+    create_templates(world)
     world.choose_config(scenario.FIRST_CONFIG)
     world.choose_layout(scenario.FIRST_LAYOUT)
     world.measure_agent()

@@ -1,8 +1,9 @@
 """Pods that come and go. There are more than GPUs, so one is usually waiting for whatever is offered."""
 
 from tests.chaos import scenario
-from tests.chaos.clients import PODS
+from tests.chaos.clients import DRA_API, PODS
 from tests.chaos.intent import Tenant
+from tests.e2e.harness import claims
 from tests.e2e.harness.workload import UNPRIVILEGED
 
 # Each hides from one of the sources that the agent has for holders, or is known to only one.
@@ -11,8 +12,9 @@ HABITS = {
     "init": 2,  # it asks only in an init container
     "forced": 2,  # it is deleted by force, and outlives its API object
     "busy": 2,  # NVML lists its process
+    "mps": 2,  # its claim, if it is for a whole GPU, brings a daemon and a CDI spec
 }
-_ARRIVALS_PER_FAULT = 0.6
+_ARRIVALS_PER_FAULT = 0.7
 _LIFE_IN_FAULTS = (2, 30)
 
 
@@ -29,6 +31,17 @@ def churn(world, step, random):
         admit(world, Tenant(f"pod-{step:04}", resource, habit, step + random.randint(*_LIFE_IN_FAULTS)))
 
 
+def create_templates(world):
+    templates = {
+        scenario.CLAIM: {"requests": [claims.request()]},
+        scenario.PARTITION: {"requests": [claims.request(kind="mig", where="gpu.profile.startsWith('3g.')")]},
+        "mps": {"requests": [claims.request()], "config": [claims.sharing("MPS")]},
+    }
+    for name, devices in templates.items():
+        template = {"metadata": {"name": name}, "spec": {"spec": {"devices": devices}}}
+        world.api.call("POST", f"{DRA_API}/namespaces/default/resourceclaimtemplates", template)
+
+
 def admit(world, tenant):
     world.intent.tenants[tenant.name] = tenant
     idle = {"name": "main", "image": "localhost/workload:lab", "securityContext": UNPRIVILEGED}
@@ -41,6 +54,10 @@ def admit(world, tenant):
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": 2,
     }
+    if tenant.has_claim:
+        holder["resources"] = {"claims": [{"name": "claim"}]}
+        template = "mps" if tenant.uses_mps else tenant.resource
+        spec["resourceClaims"] = [{"name": "claim", "resourceClaimTemplateName": template}]
     if tenant.habit == "init":
         spec |= {"initContainers": [holder | {"name": "init"}], "containers": [idle]}
     world.api.call("POST", PODS, {"metadata": {"name": tenant.name}, "spec": spec})

@@ -18,6 +18,8 @@ from agent.kubelet.wire.pod_resources_pb2 import PodList
 from tests.e2e.harness.node import NAME
 
 NODE, PODS = f"/api/v1/nodes/{NAME}", "/api/v1/namespaces/default/pods"
+DRA_API = "/apis/resource.k8s.io/v1"
+CLAIMS, SLICES = f"{DRA_API}/namespaces/default/resourceclaims", f"{DRA_API}/resourceslices"
 KUBELET = Path("/var/lib/kubelet")
 
 

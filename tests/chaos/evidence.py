@@ -4,7 +4,7 @@ import json
 import shutil
 from contextlib import suppress
 
-from tests.chaos.clients import NODE, PODS, UnreachableError
+from tests.chaos.clients import CLAIMS, NODE, PODS, SLICES, UnreachableError
 from tests.chaos.invariants import layout_of
 from tests.chaos.scenario import STATE_DIRECTORY
 from tests.e2e.harness.evidence import tail
@@ -33,6 +33,7 @@ def _keep(world, log, directory):
     skipped = shutil.ignore_patterns("filler", "mounts", "egl", "*.tmp")
     shutil.copytree(STATE_DIRECTORY, directory / "state", ignore=skipped, dirs_exist_ok=True)
     paths = {"node": NODE, "pods": PODS, "events": "/api/v1/namespaces/default/events"}
+    paths |= {"claims": CLAIMS, "slices": SLICES}
     if agent := world.machine.agent:
         paths["status"] = f"/api/v1/namespaces/{NAMESPACE}/pods/{agent.pod}/proxy/status"
     for name, path in paths.items():

@@ -16,7 +16,7 @@ from tests.chaos.churn import admit
 from tests.chaos.clients import KUBELET, NODE, PODS, allocatable_ids
 from tests.chaos.intent import Tenant
 from tests.chaos.invariants import in_the_way, layout_of, socket_of, to_change
-from tests.chaos.scenario import CLAIM, CONFIGS, GPU, LAYOUTS, MIG, MIG_CALLS, MPS, PARTITION, STATE_DIRECTORY
+from tests.chaos.scenario import CONFIGS, GPU, LAYOUTS, MIG, MIG_CALLS, PARTITION, STATE_DIRECTORY
 from tests.chaos.sight import CDI
 from tests.chaos.world import ViolationError
 from tests.e2e.harness.release import NAMESPACE
@@ -47,7 +47,7 @@ def kill_agent(world, random):
 
 def replace_agent(world, random):
     """As a rollout does. The MPS daemons end with the pod."""
-    world.drain(world.asking_for(MPS))
+    world.drain(world.mps_clients())
     agent = world.machine.agent
     world.intent.killed |= {container.pid for container in world.machine.ours}
     world.api.call("DELETE", f"/api/v1/namespaces/{NAMESPACE}/pods/{agent.pod}")
@@ -101,9 +101,9 @@ def delete_sockets(world, random):
 def kill_sandbox(world, random):
     """Of a pod that a handover is waiting for. For a moment nothing of it runs, but it keeps its GPU."""
     intent = world.intent
-    world.mend("pause", "exclusion", "config")
+    world.mend("pause", "exclusion", "config", "xid")
     world.choose_config(scenario.FIRST_CONFIG)
-    world.drain(world.asking_for(GPU, CLAIM))
+    world.drain([*world.asking_for(GPU), *(each.pod for each in world.machine.holders(0))])
     world.settle()
     admit(world, tenant := Tenant(f"pod-{len(intent.tenants)}-init", GPU, "init"))
     world.until("the pod", lambda: world.containers_of(tenant.name))
@@ -112,7 +112,7 @@ def kill_sandbox(world, random):
     world.choose_config(random.choice(others or list(CONFIGS)))
     world.settle()
     intent.killed.add(container.pid)
-    os.kill(world.eyes.sandbox_of(container), signal.SIGKILL)
+    world.kill(next(each for each in world.eyes.sandboxes() if each.pod == tenant.name))
     world.until("the pod's next start", lambda: world.containers_of(tenant.name) not in ([], [container]))
 
 
@@ -121,7 +121,7 @@ def kill_sandbox(world, random):
 
 def _before_a_new_module(world):
     """It ends every MIG instance and MPS daemon, and does for each GPU what a reset does."""
-    world.drain(world.asking_for(MIG, PARTITION, MPS))
+    world.drain([*world.asking_for(MIG, PARTITION), *world.mps_clients()])
     world.repairs.pop("xid", None)
     world.intent.broken &= world.intent.unreadable
 
@@ -199,12 +199,12 @@ def reboot(world, random, *, wipe=False):
     agent = world.machine.agent
     with world.without("kubelet"):
         # Once more, for a container that the runtime was just starting.
-        while (machine := world.eyes.machine()).workloads or machine.ours:
-            for container in (*machine.workloads, *machine.ours):
+        while running := [*(seen := world.eyes.machine()).workloads, *seen.ours, *world.eyes.sandboxes()]:
+            for container in running:
                 world.kill(container)
         world.sim.reboot()
         shutil.rmtree("/run/gpu-node-agent")
-        for path in (*CDI.iterdir(), *(Path(STATE_DIRECTORY).glob("*.json") if wipe else ())):
+        for path in (*CDI.iterdir(), *(Path(STATE_DIRECTORY).rglob("*.json") if wipe else ())):
             path.unlink()
         world.repairs.pop("xid", None)
         world.intent.broken.clear()
@@ -224,14 +224,13 @@ def _end_nvml_faults():
 
 def change_config(world, random):
     """Half the time the holders stay, and the handover goes on through later faults."""
-    world.choose_config(config := _another(random, CONFIGS, world.intent.config))
+    world.choose_config(config := _another(random, CONFIGS, before := world.intent.config))
     if random.random() < 0.5:
         world.dismiss(
             container.pod
             for container in world.machine.workloads
-            if not container.shares[0].mig
-            and scenario.resource_of(config, container.shares[0].gpu)
-            != world.intent.tenants[container.pod].resource
+            if scenario.resource_of(config, index := container.shares[0].gpu)
+            != scenario.resource_of(before, index)
         )
 
 
@@ -391,9 +390,9 @@ def damage_state_files(world, random):
     world.mend("state", "config")
     world.kill(agent := world.machine.agent)
     world.until("the agent to end", lambda: not agent.runs)
-    for old in Path(STATE_DIRECTORY).glob("*.damaged-*"):
+    for old in Path(STATE_DIRECTORY).rglob("*.damaged-*"):
         old.unlink()
-    files = sorted(Path(STATE_DIRECTORY).glob("*.json"))
+    files = sorted(Path(STATE_DIRECTORY).rglob("*.json"))
     for path in random.sample(files, random.choice([1, 2, len(files)])):
         path.write_bytes(random.choice(DAMAGE)(path.read_bytes()))
     world.await_new_agent(agent)

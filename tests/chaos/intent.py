@@ -15,6 +15,14 @@ class Tenant:
     leaves_at: int = 0
     dismissed: bool = False
 
+    @property
+    def has_claim(self):
+        return self.resource in scenario.DRA
+
+    @property
+    def uses_mps(self):
+        return self.resource == scenario.MPS or (self.resource, self.habit) == (scenario.CLAIM, "mps")
+
 
 @dataclass
 class Intent:

@@ -7,7 +7,18 @@ from collections import Counter, defaultdict
 from itertools import combinations, product
 
 from agent.sim.state import ComputeMode
-from tests.chaos.scenario import LAYOUT_LABEL, LAYOUTS, MIG, MPS, PARTITION, REPLICAS, SHARED, resource_of
+from tests.chaos.scenario import (
+    CLAIM,
+    DRA,
+    LAYOUT_LABEL,
+    LAYOUTS,
+    MIG,
+    MPS,
+    PARTITION,
+    REPLICAS,
+    SHARED,
+    resource_of,
+)
 
 # What an agent may have beyond those of the campaign's first one, before any fault.
 SPARE_DESCRIPTORS, SPARE_THREADS = 3, 1
@@ -27,7 +38,11 @@ def one_owner(machine, intent):
 def _may_share(first, second):
     # The kubelet itself hands a force-deleted pod's ID on at once. No device plugin can prevent that.
     forced = any(each.dismissed and each.habit == "forced" for each in (first, second))
-    return first.resource == second.resource and (first.resource in (SHARED, MPS) or forced)
+    return (
+        first.resource == second.resource
+        and (first.resource in (SHARED, MPS) or forced)
+        and not first.has_claim
+    )
 
 
 def no_disturbance(machine, intent):
@@ -36,16 +51,17 @@ def no_disturbance(machine, intent):
         if container.pid not in intent.killed and not (tenant and tenant.dismissed):
             yield f"container {container.name} of {container.pod} has ended unasked"
     for container in machine.workloads:
-        resource = intent.tenants[container.pod].resource
+        tenant = intent.tenants[container.pod]
+        resource = tenant.resource
         if len(container.shares) != 1:
             yield f"{container.pod} asked for one {resource}, and has {len(container.shares)} devices"
         for share in container.shares:
-            if harm := _harm(machine, share, resource):
+            if harm := _harm(machine, share, tenant):
                 yield f"{container.pod} has GPU {share.gpu} as {resource}, but {harm}"
 
 
-def _harm(machine, share, resource):
-    gpu = machine.gpus[share.gpu]
+def _harm(machine, share, tenant):
+    gpu, resource = machine.gpus[share.gpu], tenant.resource
     if gpu.resets != share.resets:
         return "it was reset"
     if resource.startswith((MIG, PARTITION)):
@@ -55,7 +71,7 @@ def _harm(machine, share, resource):
         return resource not in (MIG + device.profile, PARTITION) and f"its instance is a {device.profile}"
     if gpu.mig is not None:
         return "MIG is on"
-    if resource == MPS:
+    if tenant.uses_mps:
         return share.mps_daemon not in machine.mps_daemons and "its MPS daemon is gone"
     return gpu.compute_mode != ComputeMode.DEFAULT and "it is in exclusive mode"
 
@@ -67,6 +83,7 @@ def agreement(machine, cluster, intent):
 
     must, may = _offers(machine, cluster, intent)
     offered = {(resource, id_) for resource, ids in cluster.kubelet.items() for id_ in ids}
+    offered |= set(cluster.slices.values())
     for (resource, id_), gpu in sorted(must.items()):
         if (resource, id_) not in offered:
             yield f"GPU {gpu} is not on offer as {resource}: {id_}"
@@ -103,7 +120,8 @@ def layout_of(gpu):
 
 def _is_in_between(gpu):
     # A reset or a new driver leaves no instances, and then the layout may have to wait.
-    return layout_of(gpu) not in {None, (), *(layout.get(gpu.index) for layout in LAYOUTS.values())}
+    layouts = {layout[gpu.index] for layout in LAYOUTS.values() if gpu.index in layout}
+    return bool(layouts) and layout_of(gpu) not in {None, (), *layouts}
 
 
 def to_change(machine, layout):
@@ -147,9 +165,16 @@ def _offers(machine, cluster, intent):
     must, may = {}, set()
     waiting = to_change(machine, intent.layout) if _layout_state(cluster)[0] == "pending" else set()
     for gpu in machine.gpus:
-        if intent.paused or gpu.index in intent.broken | intent.excluded:
+        holders, for_claims = machine.holders(gpu.index), resource_of(intent.config, gpu.index) == CLAIM
+        if gpu.index in intent.broken | intent.excluded or (intent.paused and not for_claims):
             continue
-        holders = machine.holders(gpu.index)
+        if any(intent.tenants[each.pod].has_claim != for_claims for each in holders):
+            continue
+        if for_claims and gpu.index not in LAYOUTS[intent.layout]:
+            # The scheduler keeps claims on one GPU apart, by its counters.
+            may |= {(kind, each.uuid) for kind in DRA for each in (gpu, *(gpu.mig or ()))}
+            must |= {} if holders else {(CLAIM, gpu.uuid): gpu.index}
+            continue
         for uuid, profile in (
             [(gpu.uuid, None)] if gpu.mig is None else [(d.uuid, d.profile) for d in gpu.mig]
         ):
@@ -174,12 +199,12 @@ def no_leak(machine, traces, fresh, intent):
     yield from _hardware_is_clean(machine, intent)
 
     devices = {device.uuid for gpu in machine.gpus for device in (gpu, *(gpu.mig or ()))}
-    for name, listed in traces.specs.items():
-        if name != SHARED_SPEC:
-            yield f"the CDI spec {name} is left over"
-        elif not intent.unreadable:
-            stale = [each for each in listed if each.startswith(("GPU-", "MIG-")) and each not in devices]
-            yield from (f"the CDI spec names {each}, which does not exist" for each in stale)
+    for name in traces.specs.get(SHARED_SPEC, ()):
+        if name.startswith(("GPU-", "MIG-")) and name not in devices and not intent.unreadable:
+            yield f"the CDI spec names {name}, which does not exist"
+    tenants = [intent.tenants[container.pod] for container in machine.workloads]
+    if len(specs := traces.specs.keys() - {SHARED_SPEC}) > sum(t.has_claim and t.uses_mps for t in tenants):
+        yield f"a CDI spec is left over, among {sorted(specs)}"
     yield from (f"the draft {path} is left over" for path in traces.drafts if not intent.unwritable)
 
     resources = set() if intent.paused else _resources_in_use(machine, intent)
@@ -207,6 +232,8 @@ def _resources_in_use(machine, intent):
     for gpu in machine.gpus:
         for profile in (None,) if gpu.mig is None else layout_of(gpu):
             found.add(resource_of(intent.config, gpu.index, profile))
+            if profile and machine.holders(gpu.index):
+                found.add(MIG + profile)
     return found
 
 
@@ -219,8 +246,14 @@ def _hardware_is_clean(machine, intent):
         if any(not gpu.devices_in(instance) for instance in gpu.instances) or gpu.pending_mig is not None:
             yield f"GPU {gpu.index} has an empty MIG instance, or a pending mode"
 
-        asked_as = {intent.tenants[container.pod].resource for container in machine.holders(gpu.index)}
-        may_have_mps = gpu.mig is None and MPS in asked_as | {resource_of(intent.config, gpu.index)}
+        holders = machine.holders(gpu.index)
+        if gpu.index not in LAYOUTS[intent.layout] and gpu.mig is not None:
+            held = {container.shares[0].mig for container in holders}
+            if not held or held != {device.uuid for device in gpu.mig}:
+                yield f"GPU {gpu.index} has MIG on with {layout_of(gpu)}, for {len(held)} claims"
+
+        has_clients = any(intent.tenants[container.pod].uses_mps for container in holders)
+        may_have_mps = gpu.mig is None and (has_clients or resource_of(intent.config, gpu.index) == MPS)
         if list(machine.mps_daemons.values()).count(gpu.uuid) > may_have_mps:
             yield f"GPU {gpu.index} has an MPS daemon too many"
         if gpu.compute_mode != ComputeMode.DEFAULT and not may_have_mps:

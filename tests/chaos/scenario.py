@@ -9,6 +9,7 @@ DRIVERS = ("550.90.07", "570.133.20", "580.65.06")
 
 GPU, SHARED, MPS = "nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/gpu.mps"
 CLAIM, PARTITION = "gpu.nvidia.com", "mig.nvidia.com"  # the DeviceClasses
+DRA = (CLAIM, PARTITION)
 MIG = "nvidia.com/mig-"
 REPLICAS = 2
 
@@ -22,13 +23,15 @@ class Config(NamedTuple):
     shared: tuple[int, ...] = ()
     mps: tuple[int, ...] = ()
     dra: tuple[int, ...] = ()
+    on_demand: bool = True
 
 
 CONFIGS = {
-    "plain": Config(),
-    "sliced": Config(shared=(0, 1)),
-    "mps": Config(mps=(1,), shared=(4,)),
-    "both": Config(shared=(1,), mps=(2,)),
+    "plain": Config(dra=(5,)),
+    "sliced": Config(shared=(0, 1), dra=(4, 5)),
+    "mps": Config(mps=(1,), shared=(4,), dra=(5,)),
+    "both": Config(shared=(1,), mps=(2,), dra=(4,)),
+    "static": Config(dra=(3, 5), on_demand=False),
 }
 BAD_CONFIG = "bad"
 
@@ -55,7 +58,8 @@ def resource_of(config, index, profile=None):
 
 def resources(config, layout):
     """One entry for each device."""
-    return [
+    rules = CONFIGS[config]
+    return [PARTITION] * 2 * len(rules.dra) * rules.on_demand + [
         resource_of(config, index, profile)
         for index in range(len(MODELS))
         for profile in LAYOUTS[layout].get(index) or (None,)
@@ -73,6 +77,7 @@ def chart_values():
             "health": {"hold": 0, "interval": 3},
             "driver": {"timeout": 6},
             "metrics": {"intervalMs": 5000},
+            "dra": {"enabled": True},
         },
         "config": {"map": configs, "default": FIRST_CONFIG},
         "mig": {"config": {"version": "v1", "mig-configs": layouts}},
@@ -86,7 +91,8 @@ def _config_file(config):
         for mode, name, gpus in (("timeSlicing", SHARED, config.shared), ("mps", MPS, config.mps))
         if gpus
     }
-    return {"version": "v1", "sharing": sharing}
+    dra = {"devices": list(config.dra), "dynamicMig": config.on_demand}
+    return {"version": "v1", "sharing": sharing, "agent": {"dra": dra}}
 
 
 def _layout_entry(index, devices):

@@ -10,8 +10,8 @@ from agent.sim import devnodes
 from agent.sim.mig import capability_minors
 from agent.sim.processes import start_time
 from agent.sim.state import Gpu
-from tests.chaos.clients import KUBELET, NODE, allocatable_ids
-from tests.chaos.scenario import STATE_DIRECTORY
+from tests.chaos.clients import KUBELET, NODE, PODS, SLICES, allocatable_ids
+from tests.chaos.scenario import CLAIM, PARTITION, STATE_DIRECTORY
 from tests.e2e.harness.release import NAMESPACE
 
 _TASKS = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
@@ -70,6 +70,8 @@ class Cluster:
     annotations: dict[str, str]
     allocatable: dict[str, int]
     kubelet: dict[str, set[str]]
+    slices: dict[str, tuple[str, str]]
+    """The devices that a claim can get: by name, the class, and the UUID of the device or else of its GPU."""
     pods: dict[str, dict]
 
 
@@ -111,9 +113,8 @@ class Eyes:
         ours = [each for namespace, each in self._known.values() if namespace == NAMESPACE]
         return Machine(state.gpus, state.module and state.module.version, daemons, workloads, ours, ended)
 
-    def sandbox_of(self, container):
-        """Its pid."""
-        return dict(self._sandboxes.values())[container.pod]
+    def sandboxes(self):
+        return [each for each in self._sandboxes.values() if each.started and each.runs]
 
     def look_again_at(self, container):
         self._known = {task: known for task, known in self._known.items() if known[1].pid != container.pid}
@@ -126,7 +127,8 @@ class Eyes:
             annotations=node["metadata"].get("annotations", {}),
             allocatable={name: int(n) for name, n in counts if name.startswith("nvidia.com/") and n != "0"},
             kubelet=allocatable_ids(),
-            pods={pod["metadata"]["name"]: pod for pod in self._api.items("/api/v1/namespaces/default/pods")},
+            slices=dict(_untainted(self._api.items(SLICES))),
+            pods={pod["metadata"]["name"]: pod for pod in self._api.items(PODS)},
         )
 
     def traces(self, agent):
@@ -158,7 +160,8 @@ class Eyes:
             pid = int((_TASKS / task / "init.pid").read_text())
             notes = json.loads((_TASKS / task / "config.json").read_text())["annotations"]
             if notes["io.kubernetes.cri.container-type"] == "sandbox":
-                self._sandboxes[task] = (notes["io.kubernetes.cri.sandbox-name"], pid)
+                name = notes["io.kubernetes.cri.sandbox-name"]
+                self._sandboxes[task] = Container(name, "sandbox", pid, start_time(pid))
                 return None
             pod, name, namespace = (
                 notes[f"io.kubernetes.cri.{key}"]
@@ -172,6 +175,14 @@ class Eyes:
             if container.started and os.path.exists(f"/proc/{pid}/root/dev"):
                 return namespace, container, nodes
         return None
+
+
+def _untainted(slices):
+    for device in (device for each in slices for device in each["spec"].get("devices") or ()):
+        if all(taint["effect"] == "None" for taint in device.get("taints", ())):
+            attributes = {key: value.get("string") for key, value in device["attributes"].items()}
+            kind = CLAIM if attributes["type"] == "gpu" else PARTITION
+            yield device["name"], (kind, attributes.get("uuid") or attributes["parentUUID"])
 
 
 def _target(link):

@@ -10,7 +10,7 @@ from agent.sim import topology
 from agent.sim.layouts import laid_out
 from tests.chaos import deck, invariants
 from tests.chaos.intent import Intent, Tenant
-from tests.chaos.scenario import GPU, LAYOUT_LABEL, MIG, MODELS, MPS, SHARED
+from tests.chaos.scenario import CLAIM, GPU, LAYOUT_LABEL, MIG, MODELS, MPS, SHARED
 from tests.chaos.sight import Cluster, Container, Machine, Share, Traces
 from tests.chaos.world import named
 
@@ -26,7 +26,7 @@ class Picture:
         self.lay_out(3, HALF, HALF)
         self.machine, self.intent = Machine(gpus, "570.1", {}, [], []), Intent()
         offered = {
-            GPU: {gpu.uuid for gpu in gpus if not gpu.mig},
+            GPU: {gpu.uuid for gpu in gpus[:5] if not gpu.mig},
             MIG + HALF: {device.uuid for device in gpus[3].mig},
         }
         labels = {
@@ -36,7 +36,8 @@ class Picture:
             f"{LAYOUT_LABEL}.state": "success",
         }
         notes = {"gpu-node-agent/config": "plain@1", "gpu-node-agent/mig-reason": "The GPUs have halves."}
-        self.cluster = Cluster(labels, notes, {name: len(ids) for name, ids in offered.items()}, offered, {})
+        counts = {name: len(ids) for name, ids in offered.items()}
+        self.cluster = Cluster(labels, notes, counts, offered, {"gpu-5": (CLAIM, gpus[5].uuid)}, {})
         specs = {invariants.SHARED_SPEC: [gpus[0].uuid, "0"]}
         self.fresh = Traces(set(map(invariants.socket_of, offered)), specs, [], ["pipe"] * 9, 2, [7], [7])
         self.traces = replace(self.fresh)
@@ -72,6 +73,7 @@ PLANTS = {
         "twin", GPU, Share(0)
     ),
     "one_owner: GPU 0 has two owners": lambda p: p.run("sharer", SHARED, Share(0)),
+    "and claimant (as gpu.nvidia.com)": lambda p: p.run("claimant", CLAIM, Share(0)),
     "one_owner: GPU 3 has two owners: half (as nvidia.com/mig-3g.20gb) and twin": lambda p: p.run(
         "twin", MIG + HALF, p.half
     ),
@@ -86,6 +88,8 @@ PLANTS = {
     "but its MPS daemon is gone": lambda p: p.run("client", MPS, Share(1, mps_daemon=9)),
     "agreement: GPU 1 is not on offer": lambda p: p.cluster.kubelet[GPU].remove(p.gpus[1].uuid),
     "must not be on offer as nvidia.com/gpu": lambda p: p.intent.broken.add(1),
+    "agreement: GPU 5 is not on offer as gpu.nvidia.com": lambda p: p.cluster.slices.clear(),
+    "must not be on offer as gpu.nvidia.com": lambda p: p.cluster.slices.update(a=(CLAIM, p.gpus[1].uuid)),
     "agreement: the kubelet has": lambda p: p.cluster.allocatable.update({GPU: 9}),
     "agreement: the label nvidia.com/cuda": lambda p: setattr(p.machine, "driver", "580.1"),
     "agreement: the Node says that the config": lambda p: setattr(p.intent, "config", "sliced"),
@@ -93,11 +97,12 @@ PLANTS = {
     "and the Node says pending": lambda p: p.await_layout("Waiting: GPU 3 is held by pod default/ghost."),
     "agreement: stuck is bound": lambda p: (p.run("stuck", GPU), p.machine.workloads.pop()),
     "agreement: whole was deleted": lambda p: p.cluster.pods.pop("whole"),
-    "no_leak: GPU 1 has the MIG devices": lambda p: p.lay_out(1, "1g.10gb"),
+    "no_leak: GPU 2 has the MIG devices": lambda p: p.lay_out(2, "1g.10gb"),
+    "no_leak: GPU 5 has MIG on with ('1g.10gb',), for 0 claims": lambda p: p.lay_out(5, "1g.10gb"),
     "no_leak: GPU 1 has an empty MIG instance": lambda p: p.lay_out(1, "0c.1g.10gb"),
     "no_leak: GPU 1 has an MPS daemon": lambda p: p.machine.mps_daemons.update({9: p.gpus[1].uuid}),
     "no_leak: GPU 1 is left in exclusive mode": lambda p: setattr(p.gpus[1], "compute_mode", 3),
-    "no_leak: the CDI spec old.json": lambda p: p.traces.specs.update({"old.json": []}),
+    "no_leak: a CDI spec is left over": lambda p: p.traces.specs.update({"old.json": []}),
     "no_leak: the CDI spec names MIG-old": lambda p: p.traces.specs[invariants.SHARED_SPEC].append("MIG-old"),
     "no_leak: the draft": lambda p: p.traces.drafts.append("/run/cdi/.a.tmp"),
     "no_leak: the socket": lambda p: p.traces.sockets.add(invariants.socket_of(SHARED)),

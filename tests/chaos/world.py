@@ -10,7 +10,7 @@ from pathlib import Path
 from agent.errors import AgentError
 from agent.sim.node import SimNode
 from tests.chaos import invariants, scenario
-from tests.chaos.clients import PODS, Api, UnreachableError
+from tests.chaos.clients import CLAIMS, PODS, Api, UnreachableError
 from tests.chaos.intent import Intent
 from tests.chaos.sight import Eyes
 from tests.e2e.harness.release import NAMESPACE
@@ -18,6 +18,7 @@ from tests.e2e.harness.shell import LAB, run
 from tests.e2e.harness.waiting import PATIENCE
 
 _POLL_SECONDS = 0.15
+_NUDGE_SECONDS = 3
 
 
 class ViolationError(Exception):
@@ -43,6 +44,7 @@ class World:
         """By what it mends, each repair that is due before some later fault."""
         self._greeted = set()
         self._log_read = {}
+        self._waiting = {}
 
     # Checking
 
@@ -61,6 +63,7 @@ class World:
             cluster = self.eyes.cluster()
             machine = self.look()
             self._reap(cluster.pods)
+            self._nudge(cluster)
             if machine.agent is None:
                 return ["agreement: the agent does not run"]
             found = named(invariants.agreement, machine, cluster, self.intent)
@@ -135,14 +138,19 @@ class World:
     def asking_for(self, *prefixes):
         return [each.name for each in self.intent.tenants.values() if each.resource.startswith(prefixes)]
 
+    def mps_clients(self):
+        return [tenant.name for tenant in self.intent.tenants.values() if tenant.uses_mps]
+
     def containers_of(self, pod):
         return [container for container in self.machine.workloads if container.pod == pod]
 
     def _greet(self, container):
         self._greeted.add(container)
-        self.tally["containers started"] += 1
-        [share] = container.shares
-        if self.intent.tenants[container.pod].habit == "busy":
+        tenant, [share] = self.intent.tenants[container.pod], container.shares
+        self.tally[
+            f"containers with {tenant.resource if tenant.has_claim else 'a device of the plugin'}"
+        ] += 1
+        if tenant.habit == "busy":
             uuids = [device.uuid for device in self.machine.gpus[share.gpu].mig or ()]
             kind = "mps" if share.mps_daemon else "compute"
             with suppress(AgentError):  # the GPU is lost, or the container has ended
@@ -159,6 +167,26 @@ class World:
                 self.tally["pods refused at admission"] += 1
                 if name in ran:
                     raise ViolationError([f"no_disturbance: {name} ran, and has failed: {pod['status']}"])
+
+    def _nudge(self, cluster):
+        """The kubelet would take a minute to try a claim again. Any change to its pod makes it try now."""
+        now = time.monotonic()
+        for name, pod in cluster.pods.items():
+            tenant = self.intent.tenants[name]
+            if not (tenant.has_claim and pod["spec"].get("nodeName")) or tenant.dismissed:
+                continue
+            if self.containers_of(name):
+                self._waiting.pop(name, None)
+            elif now > self._waiting.setdefault(name, now) + _NUDGE_SECONDS:
+                del self._waiting[name]
+                [used] = pod["status"]["resourceClaimStatuses"]
+                claim = self.api.call("GET", f"{CLAIMS}/{used['resourceClaimName']}")
+                [result] = claim["status"]["allocation"]["devices"]["results"]
+                if result["device"] in cluster.slices:
+                    self.api.annotate({"nudged": str(now)}, f"{PODS}/{name}")
+                else:
+                    self.dismiss([name])
+                    self.tally["claims whose device was withdrawn first"] += 1
 
     # The node's parts
 

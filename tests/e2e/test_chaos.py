@@ -1,0 +1,23 @@
+"""A short part of the fault campaign. `make chaos` runs every fault; see docs/faults.md."""
+
+from tests.chaos import stage
+
+FAULTS = (
+    "kill-worker",
+    "fatal-xid",
+    "change-config",
+    "freeze-state-directory",
+    "kill-in-mig-change",
+    "damage-state-files",
+    "swap-driver",
+    "restart-kubelet",
+)
+
+
+def test_the_checks_find_what_is_planted_and_nothing_after_each_fault(node, tmp_path):
+    with stage.staged(node):
+        printed = node.run(*stage.command(seed=1, count=len(FAULTS), only=FAULTS, keep=str(tmp_path)))
+
+    for invariant in ("one_owner", "no_disturbance", "agreement", "no_leak"):
+        assert f"planted and found: {invariant}" in printed
+    assert f"{len(FAULTS)} faults, 0 failed" in printed
