@@ -156,7 +156,7 @@ def _layout_agrees(machine, cluster, intent):
         named = [each for index in changing for each in machine.holders(index) if each.pod in reason]
         if named or (changing & with_mps and "MPS" in reason):
             return
-    if changing or (state, reason) != ("success", f"The GPUs have {intent.layout}."):
+    if changing or state != "success" or not reason.startswith(f"The GPUs have {intent.layout}."):
         yield f"GPUs {sorted(changing)} lack the layout {intent.layout}, and the Node says {state}: {reason}"
 
 
