@@ -282,8 +282,8 @@ def _prepare_change(world, random):
 def _push_through(world, what, is_so):
     def pushed():
         reason = _metadata(world)["annotations"].get("gpu-node-agent/mig-reason", "")
-        holders = [each.pod for index in (2, 3) for each in world.machine.holders(index)]
-        world.dismiss(pod for pod in holders if pod in reason or "MPS" in reason)
+        world.dismiss(name for name in world.intent.tenants if name in reason)
+        world.dismiss(each.pod for each in world.machine.holders(2) if "MPS" in reason)
         return is_so()
 
     world.until(what, pushed)

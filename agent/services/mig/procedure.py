@@ -71,7 +71,8 @@ class Procedure:
             if (cleared := await self._clear_the_way(order, audience)) is None:
                 return None
             plan, reading = cleared
-            stuck = self.journal.change and self.journal.change.without(named_by(order, reading.states))
+            decided = named_by(order, reading.states) - handover.left_to_claims(self._state)
+            stuck = self.journal.change and self.journal.change.without(decided)
             units = await off_loop(active_clients, self._host, settings) if plan else ()
         except UsageError as error:
             self.withhold_unfinished()
