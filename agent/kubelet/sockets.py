@@ -71,6 +71,10 @@ async def connect(path: Path, seconds: float | None) -> AsyncIterator[Channel]:
         raise CallError(error.strerror or str(error)) from error
     except (StreamTerminatedError, ProtocolError, DecodeError) as error:
         raise CallError(str(error)) from error
+    except AttributeError as error:
+        if error.name != "_transport":  # grpclib deletes that when the peer hangs up before the request
+            raise
+        raise CallError("Connection lost") from error
 
 
 class _Corked:
