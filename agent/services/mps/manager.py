@@ -24,7 +24,7 @@ from agent.state.board import Findings
 from agent.state.offers import all_devices
 from agent.state.shared import State
 
-_EXCLUSIVE_PROCESS = 3
+_DEFAULT, _EXCLUSIVE_PROCESS = 0, 3
 _POLL_SECONDS, _SETTLED_POLL_SECONDS = 0.1, 1
 _MODE_RECHECK_SECONDS = 10
 _NOT_OURS = (problems.HANDOVER.code, problems.EXCLUDED.code)
@@ -51,6 +51,10 @@ class MpsManager:
     async def run(self) -> None:
         self._modes, self._keeping = dict(self._store.load() or {}), False
         ordered = self._orders.load() or Orders()
+        # Where the record is lost, the exclusive mode is still our doing, and nothing to go back to.
+        for uuid in devices_of(ordered.daemons):
+            if uuid.startswith("GPU-"):
+                self._modes.setdefault(uuid, _DEFAULT)
         async with anyio.create_task_group() as tasks:
             with self._state.bus.subscribe(Snapshot, Roles, Findings, Claims) as changes:
                 while True:
@@ -100,6 +104,9 @@ class MpsManager:
             if roles.get(gpu.uuid, Role()).resource == DRA_DRIVER
         }
         wanted = {name: limits for name, limits in wanted.items() if devices_of([name]) <= for_claims}
+        # So may a GPU's role be. Its clients are in the kubelet's checkpoint.
+        in_use = {uuid for hold in self._state.holders.current.holds if hold.mps for uuid in hold.devices}
+        wanted |= {name: limits for name, limits in ordered.daemons.items() if name in in_use}
         return wanted | {
             gpu.uuid: daemon_limits(shared[gpu.uuid], gpu.memory_bytes) for gpu in gpus if gpu.uuid in shared
         }

@@ -1,5 +1,6 @@
 """MPS daemons, kept by the agent itself or by `gpu-agent mps`."""
 
+import json
 import os
 import signal
 
@@ -134,3 +135,26 @@ async def test_an_excluded_gpu_is_left_alone_until_it_is_let_in(node, kubelet, a
     api.set_annotations({"gpu-node-agent/exclude": None})
     await kubelet.offered(4)
     assert (len(limits(node)), modes(node)) == (2, [3, 3])
+
+
+@pytest.mark.parametrize("lost", ["roles.json", "compute-modes.json"])
+async def test_a_lost_record_costs_no_client_its_daemon_and_no_gpu_its_mode(
+    lost, node, kubelet, configs, start, start_keeper
+):
+    configs.put(default=sharing(4, "mps", devices=[0], rename="gpu.shared"))
+    start_keeper(node)
+    agent = await start(SEPARATE)
+    await kubelet.offered(4, SHARED)
+    client, daemons = await kubelet.admit(1, SHARED, pod="client"), node.mps_daemons()
+    await agent.stop(signal.SIGKILL)
+    node.path(f"/var/lib/gpu-node-agent/{lost}").write_text("")
+    configs.put(default="")
+
+    agent = await start(SEPARATE)
+    await finds(agent, "handover", "pod default/client")
+    await kubelet.offered(1)
+    orders = json.loads(node.path("/run/gpu-node-agent/mps/v1/orders.json").read_text())
+    assert (list(orders["data"]["daemons"]), node.mps_daemons()) == ([node.gpus[0].uuid], daemons)
+    kubelet.end(client)
+    await kubelet.offered(2)
+    assert (node.mps_daemons(), modes(node)) == ([], [0, 0])
