@@ -13,13 +13,14 @@ _SECONDS = 3
 
 
 async def list_holds(socket: Path) -> list[Hold]:
-    """The IDs that a claim holds are device names. Raises CallError."""
+    """A claim's IDs are device names. Each container also has an entry with no resource. Raises CallError."""
     async with connect(socket, _SECONDS) as channel:
         listing = await PodResourcesListerStub(channel).List(PodQuestion())
     ids = defaultdict[tuple[Subject, str, str, Subject | None], set[str]](set)
     for pod in listing.pods:
         subject = Subject(pod.namespace, pod.name)
         for container in pod.containers:
+            ids[subject, container.name, "", None] = set()
             for devices in container.devices:  # one entry for each NUMA node, or even each ID
                 ids[subject, container.name, devices.resource, None].update(devices.ids)
             for claim in container.dynamic_resources:

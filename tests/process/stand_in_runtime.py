@@ -11,7 +11,8 @@ NVIDIA_RUNTIME = "/usr/bin/nvidia-container-runtime"
 
 
 class _Service(RuntimeServiceBase):
-    def __init__(self, name, version, config):
+    def __init__(self, name, version, config, sandboxes):
+        self._sandboxes = sandboxes
         self._identity = wire.Identity(name=name, version=version)
         self._details = {"config": json.dumps(config)} if config else {}
 
@@ -25,18 +26,18 @@ class _Service(RuntimeServiceBase):
 
     async def ListPodSandbox(self, stream):  # noqa: N802
         await stream.recv_message()
-        await stream.send_message(wire.SandboxList())
+        await stream.send_message(wire.SandboxList(sandboxes=self._sandboxes))
 
     async def ListContainers(self, stream):  # noqa: N802
         await stream.recv_message()
         await stream.send_message(wire.ContainerList())
 
 
-def runtime(root, socket, name, version, config=None):
+def runtime(root, socket, name, version, config=None, sandboxes=()):
     """Use it with `async with`."""
     path = root / socket.lstrip("/")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return serve(path, _Service(name, version, config))
+    return serve(path, _Service(name, version, config, sandboxes))
 
 
 def containerd(root, version="v2.0.4", *, socket=CONTAINERD, default="runc", **config):

@@ -8,10 +8,15 @@ from contextlib import suppress
 import pytest
 
 from agent.host.tree import Host
-from agent.kubelet.checkpoint import parse_checkpoint
+from agent.kubelet.checkpoint import FILE_NAME, parse_checkpoint
+from agent.kubelet.wire.device_plugin_pb2 import Grant
+from agent.model.runtime import Runtime
 from agent.services.ledger.ledger import Ledger
 from agent.settings.core import Settings
+from agent.sim.kubelet import StandInKubelet
+from agent.sim.pods import Admission
 from agent.state.shared import State
+from tests.process.stand_in_runtime import CONTAINERD, runtime
 
 GPU = "nvidia.com/gpu"
 
@@ -90,6 +95,22 @@ async def test_a_checkpoint_rewritten_within_one_tick_of_the_clock_is_read_again
     (kubelet.pods / "b").mkdir()
     assert await kubelet.records("a", at=10**18) == []
     assert await kubelet.records("b", at=10**18) == ["pod b"]
+
+
+async def test_an_init_container_holds_while_its_sandbox_is_replaced(tmp_path):
+    state, sandboxes = State(Settings()), [{"pod": {"uid": "u", "namespace": "ml", "name": "a"}, "state": 1}]
+    state.runtime.set(Runtime(name="containerd", version="2", source=CONTAINERD))
+    ledger = Ledger(state, Host(tmp_path), None)
+    async with (
+        StandInKubelet(tmp_path) as kubelet,
+        runtime(tmp_path, CONTAINERD, "", "", sandboxes=sandboxes),
+    ):
+        kubelet.admitted.append(Admission(GPU, ["a"], Grant(), "a", "ml", "u", "c", init=True))
+        kubelet.admitted.append(Admission("example.com/nic", ["b"], Grant(), "a", "ml", "u", "main", False))
+        (kubelet.directory / FILE_NAME).write_text(checkpoint("u"))
+        assert [str(hold) for hold in (await ledger.refresh()).holds] == ["pod ml/a"]
+        kubelet.admitted.clear()  # it has ended, and the checkpoint is not written for that
+        assert (await ledger.refresh()).holds == ()
 
 
 async def test_an_ending_pod_does_not_account_for_its_successors_allocation(tmp_path):

@@ -35,6 +35,8 @@ from agent.state.shared import State
 # By then the kubelet has written an allocation down, and made its pod's directory.
 _RECENT_SECONDS = 10
 _REFRESH_SECONDS = 10
+# For a new sandbox to come. Kubelets before 1.34 also list the pods that have ended, so it needs a limit.
+_SANDBOX_SECONDS = 120
 _SETTLE_SECONDS = 0.2
 _MPS_SERVER = "nvidia-cuda-mps"
 
@@ -57,6 +59,7 @@ class Ledger:
         self._remembered = dict.fromkeys(self._stored, -inf)
         self._live: set[Hold] = set()
         self._parsed: tuple[Entry | None, set[Hold]] = None, set()
+        self._stopped: dict[Hold, float] = {}
         self.claims = ClaimBook(host, state.claims, None if read_only else state.findings.report)
 
     def note(self, resource: str, ids: frozenset[str]) -> None:
@@ -117,7 +120,7 @@ class Ledger:
                 if recorded or self._remembered or claimed or self._state.claims.current.by_uid
                 else {}
             )
-            self._follow(recorded, sandboxes)
+            self._follow(recorded, sandboxes, self._between_sandboxes(recorded, listed, sandboxes))
             holds = _merged(list(filter(_is_ours, listed)), [_named(hold, sandboxes) for hold in self._live])
             known = {Hold(hold.resource, hold.ids) for hold in holds}
             holds += [hold for hold in self._recent_holds() if hold not in known]
@@ -149,11 +152,25 @@ class Ledger:
         holds = claim_holds(claims, listed, self._state.inventory.current.gpus)
         return [replace(hold, pod=pods.get(hold.pod, hold.pod)) if hold.pod else hold for hold in holds]
 
-    def _follow(self, recorded: set[Hold], sandboxes: dict[str, Sandbox]) -> None:
+    def _between_sandboxes(
+        self, recorded: set[Hold], listed: list[Hold], sandboxes: dict[str, Sandbox]
+    ) -> set[Hold]:
+        """Init containers of which nothing shows for now, but whose pod the kubelet still has."""
+        now, pods = anyio.current_time(), {hold.pod for hold in listed}
+        containers = {(hold.pod, hold.container) for hold in listed}
+        earlier, self._stopped = self._stopped, {}
+        for hold in recorded:
+            if (sandbox := sandboxes.get((hold.pod and hold.pod.uid) or "")) and not sandbox.ready:
+                pod = replace(sandbox.pod, uid=None)
+                if pod in pods and (pod, hold.container) not in containers:
+                    self._stopped[hold] = earlier.get(hold, now)
+        return {hold for hold, since in self._stopped.items() if now - since < _SANDBOX_SECONDS}
+
+    def _follow(self, recorded: set[Hold], sandboxes: dict[str, Sandbox], restarting: set[Hold]) -> None:
         """Works out which of the checkpoint's entries, past and present, have a pod."""
         now = anyio.current_time()
         entries = dict.fromkeys(recorded, now) | self._remembered
-        live = {hold for hold in entries if self._is_live(hold, hold in recorded, sandboxes)}
+        live = restarting | {hold for hold in entries if self._is_live(hold, hold in recorded, sandboxes)}
         # Only a new pod accounts for an Allocate call. An older one with the same IDs is on its way out.
         for hold in live - self._live:
             self._recent.pop(Hold(hold.resource, hold.ids), None)
