@@ -82,10 +82,12 @@ class World:
 
     def settle(self):
         """Twice in a row, so that a node which has yet to react does not pass for one that has."""
-        deadline, calm = time.monotonic() + PATIENCE, 0
+        deadline, calm, took = time.monotonic() + PATIENCE, 0, 0
         while calm < 2:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(max(_POLL_SECONDS, took))  # on a busy machine, looking must not crowd out the node
+            began = time.monotonic()
             calm = 0 if (found := self.unsettled()) else calm + 1
+            took = min(1, time.monotonic() - began) if found else 0
             if found and time.monotonic() > deadline:
                 raise ViolationError(found)
         if failures := self._new_tracebacks():
