@@ -20,7 +20,7 @@ WRITABLE = (
     f"{STATE_DIR}/**/*",
     f"{RUN_DIR}/**/*",
     "/**/gpu-node-agent-*.json",  # CDI specs
-    "/**/k8s.gpu.nvidia.com-claim_*.yaml",  # those of NVIDIA's DRA driver, deleted when their claims end
+    "/**/k8s.gpu.nvidia.com-claim_*.yaml",  # those of claims
     "/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.json",  # for pods that NVIDIA's plugin started
     "/**/gpu-node-agent-*.sock",  # the sockets that the kubelet dials
     "/**/features.d/*",  # NFD's feature file, if one is configured

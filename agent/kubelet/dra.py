@@ -42,7 +42,7 @@ class ClaimError(Exception):
 class Prepared(NamedTuple):
     request: str
     name: str
-    cdi_ids: Sequence[str]
+    cdi_id: str
     share_id: str | None
 
 
@@ -118,7 +118,7 @@ class _Claims:
                 request_names=[device.request],
                 pool_name=self._backend.pool,
                 device_name=device.name,
-                cdi_device_ids=device.cdi_ids,
+                cdi_device_ids=[device.cdi_id],
             )
             if device.share_id and self._wire is dra_v1_pb2:
                 entry.share_id = device.share_id

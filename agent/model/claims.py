@@ -37,6 +37,8 @@ class Claimed:
     """None for a whole GPU."""
     uuid: str | None = None
     """None while a MIG device is yet to be made."""
+    made: bool = False
+    """It was made for this claim."""
     admin: bool = False
     share_id: str | None = None
     """Set if other claims may have the device too."""
@@ -86,9 +88,12 @@ class Claims:
 
 @dataclass(frozen=True, slots=True)
 class Exposed:
-    """The GPUs and MIG devices, by UUID, for which a claim may still turn up."""
+    """What the scheduler is shown."""
 
     uuids: frozenset[str] = frozenset()
+    """The GPUs and MIG devices for which a claim may still turn up."""
+    no_counters: bool = False
+    """The cluster is known to lack partitionable devices, so no instance is made on demand."""
 
 
 def partition_name(gpu: Gpu, profile: str, profile_id: int, start: int) -> str:

@@ -48,8 +48,13 @@ def switches_mode_freely(gpu: Gpu) -> bool:
     return (gpu.compute_capability or (0, 0)) >= _HOPPER
 
 
-def card_of(gpu: Gpu, profiles: Sequence[Profile] = (), made: Collection[Place] = ()) -> Card:
-    """With `profiles`, instances are offered on demand. `made` are those that claims have now."""
+def card_of(
+    gpu: Gpu, profiles: Sequence[Profile] = (), made: Collection[Place] = (), unlisted: Collection[Place] = ()
+) -> Card:
+    """With `profiles`, instances are offered on demand. `made` are those that claims have now.
+
+    `unlisted` are other people's that are no device, for want of a compute instance.
+    """
     on_demand = bool(profiles) and bool(gpu.mig_enabled or switches_mode_freely(gpu))
     (whole_name, _, _), *parts = named_devices([gpu])
     existing = tuple(
@@ -62,7 +67,7 @@ def card_of(gpu: Gpu, profiles: Sequence[Profile] = (), made: Collection[Place] 
         return Card(gpu, existing if gpu.mig_enabled else (whole,), {})
 
     limits = {name: max(_capacity(profile)[name] for profile in profiles) for name in _capacity(profiles[0])}
-    taken = [device.place for device in existing if device.place]
+    taken = [*unlisted, *(device.place for device in existing if device.place)]
     partitions = [
         Device(
             partition_name(gpu, profile.name, profile.id, start),

@@ -1,7 +1,7 @@
 """Keeps the node's ResourceSlices equal to what is on offer, whoever deletes or edits them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from time import monotonic
 
@@ -11,13 +11,12 @@ from agent.kube.api import Json, Target
 from agent.kube.errors import ApiError
 from agent.kube.watch import Watch
 from agent.model.backoff import Backoff
-from agent.model.claims import Exposed
 from agent.model.inventory import DriverState
 from agent.model.node import NodeView
 from agent.model.problems.dra import DRA_API_MISSING, DRA_FEATURE_OFF
 from agent.model.roles import DRA_DRIVER
 from agent.plugin import Context, Offers, Snapshot
-from agent.plugins.dra.catalog import Catalog
+from agent.plugins.dra.catalog import Catalog, Doubted
 from agent.plugins.dra.cluster import Cluster, NoDraError
 from agent.plugins.dra.dialect import narrowed, probe_dialect
 from agent.plugins.dra.slices import Counters, Dialect, fields_of, render_slices
@@ -90,7 +89,7 @@ class Pool:
     async def _keep(self, version: str) -> None:
         context, retry = self._context, Backoff(0.1, 30)
         patience: float | None = None
-        with context.bus.subscribe(Offers, Snapshot, Settings, NodeView, _SlicesChanged) as changes:
+        with context.bus.subscribe(Offers, Snapshot, Settings, NodeView, Doubted, _SlicesChanged) as changes:
             while True:
                 await changes.wait(patience)
                 if self._stored is None or (node := context.state.node.current) is None:
@@ -104,15 +103,17 @@ class Pool:
                 if any(uuid not in {gpu.uuid for gpu in offered} for uuid in self._catalog.offers):
                     continue
                 try:
-                    await self._converge(version, node)
+                    written = await self._converge(version, node)
                 except ApiError as error:
                     if error.status not in _STALE:  # or else the watch is about to tell
                         self._complain("write", error)
+                        self._probed &= error.is_outage  # it may have become another release
                     await anyio.sleep(max(error.retry_after, retry.next()))
                     changes.wake()
                 else:
-                    self._complain("write", None)
-                    retry.reset()
+                    if written:
+                        self._complain("write", None)
+                        retry.reset()
 
     def _is_starting(self) -> bool:
         snapshot, roles = self._context.inventory, self._context.state.roles.current.by_uuid
@@ -122,11 +123,13 @@ class Pool:
         settled = bool(roles) and ours <= self._catalog.offers.keys()
         return snapshot.state is DriverState.STARTING or (snapshot.driver is not None and not settled)
 
-    async def _converge(self, version: str, node: NodeView) -> None:
+    async def _converge(self, version: str, node: NodeView) -> bool:
+        """False if it has learned something about the server instead."""
         offers = self._catalog.offers
         if not self._probed and offers:
             probe = self._slice(version, node, "probe", {}, generation=1, count=1)
-            self._dialect, self._probed = await probe_dialect(self._context.api, version, probe), True
+            self._speak(await probe_dialect(self._context.api, version, probe))
+            self._probed = True
             self._context.log.info(
                 "Learned what the API server keeps",
                 version=version,
@@ -134,18 +137,18 @@ class Pool:
                 counters=self._dialect.counters.value,
                 shares=self._dialect.shares,
             )
-            self._context.bus.publish(_SlicesChanged())  # the offers may have moved on meanwhile
-            return
+            return False
         self._explain_fallbacks()
-        cards = self._catalog.entries(on_demand=self._dialect.counters is not Counters.DROPPED)
+        cards = self._catalog.entries()
         uuids = frozenset(
             offer.uuid for gpu in offers.values() for offer in (gpu, *gpu.parts) if not offer.withheld
         )
         exposed = self._context.state.exposed
-        exposed.set(Exposed(exposed.current.uuids | uuids))
+        exposed.set(replace(exposed.current, uuids=exposed.current.uuids | uuids))
         specs = {self._name(key): spec for key, spec in render_slices(cards, self._dialect).items()}
-        if await self._write(version, node, specs):
+        if written := await self._write(version, node, specs):
             self.published.set(Published(uuids))
+        return written
 
     async def _write(self, version: str, node: NodeView, specs: dict[str, Json]) -> bool:
         """False if the server dropped fields, and the slices have to be worked out again."""
@@ -176,13 +179,18 @@ class Pool:
             self._note(name, reply)
             self._normalised[name] = (_content(body["spec"]), _content(reply["spec"]))
             if (dialect := narrowed(self._dialect, body["spec"], reply["spec"])) != self._dialect:
-                self._dialect = dialect
-                self._context.bus.publish(_SlicesChanged())
+                self._speak(dialect)
                 return False
         if changed:
             count = sum(len(spec.get("devices", ())) for spec in specs.values())
             self._context.log.info("Published", devices=count, slices=len(specs), generation=generation)
         return True
+
+    def _speak(self, dialect: Dialect) -> None:
+        """The slices are then worked out anew."""
+        self._dialect, exposed = dialect, self._context.state.exposed
+        exposed.set(replace(exposed.current, no_counters=dialect.counters is Counters.DROPPED))
+        self._context.bus.publish(_SlicesChanged())
 
     def _note(self, name: str, found: Json | None) -> None:
         if self._stored is not None:

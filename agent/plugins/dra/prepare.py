@@ -24,7 +24,7 @@ from agent.plugins.dra.catalog import Catalog
 from agent.plugins.dra.cluster import Cluster
 from agent.plugins.dra.devices import Device, reasons_against
 from agent.plugins.dra.hardware import Hardware
-from agent.plugins.dra.specs import Specs
+from agent.plugins.dra.specs import Specs, names_for
 from agent.settings.dra import DraSettings
 
 # For each thing that is waited for. The kubelet gives up after 45 s, and asks again.
@@ -64,17 +64,16 @@ class Preparer:
             await self.unprepare(subject)
         elif done:
             return await self._finish(done, None)
+        elif self._specs.is_foreign(subject.uid or ""):  # its pods run as NVIDIA's driver has set them up
+            await self._until(lambda: self._has_settled([result["device"] for result in results]))
+            claim = read_claim(document, results, self._find)
+            self._book.put(claim := replace(claim, boot=self._state.claims.current.boot))
+            return names_for(claim)
 
         try:
             return await self._finish(await self._admit(document, results), document)
         except ClaimError:
-            # It is still allocated, and the kubelet will ask again. So it keeps its GPUs from changing hands.
-            if failed := self._state.claims.current.by_uid.get(subject.uid or ""):
-                bare = tuple(
-                    replace(device, time_slice=0, mps=None, daemon=None) for device in failed.devices
-                )
-                self._book.put(replace(failed, devices=bare, daemons={}, boot=None, ready=False))
-                await self._hardware.tidy({device.gpu for device in bare})
+            await self._roll_back(subject.uid or "")
             raise
 
     async def unprepare(self, subject: Subject) -> None:
@@ -83,9 +82,8 @@ class Preparer:
         claim = self._state.claims.current.by_uid.get(subject.uid or "")
         self._book.drop(subject.uid or "")
         if claim:
-            self._hardware.ended(claim)
-            await self._until(lambda: not self._has_stale_mps(devices_of(claim.daemons)))
-            await self._hardware.tidy({device.gpu for device in claim.devices})
+            self._hardware.released(claim)
+            await self._undo(claim)
             self._context.log.info("Unprepared", claim=claim)
 
     async def is_stale(self, claim: Claim) -> bool:
@@ -104,10 +102,10 @@ class Preparer:
         names = [result["device"] for result in results]
         await self._until(lambda: self._has_settled(names))
         gpus = {gpu.uuid: gpu for name in names if (gpu := self._catalog.gpu_named(name))}
-        for gpu in gpus.values():
-            if self._catalog.role(gpu).mig_on_demand:
-                await self._catalog.learn(gpu)
         await self._hardware.tidy(set(gpus))
+        for gpu in gpus.values():
+            if self._catalog.is_on_demand(gpu.uuid):
+                await self._catalog.learn(gpu)
         claim = read_claim(document, results, self._find)
         expected = claim.uid in self._state.claims.current.by_uid
         if not expected:
@@ -121,6 +119,20 @@ class Preparer:
             raise ClaimError(reason)
         self._book.put(claim := replace(claim, boot=self._state.claims.current.boot))
         return claim
+
+    async def _roll_back(self, uid: str) -> None:
+        """It is still allocated, and the kubelet will ask again. So it keeps its GPUs from changing hands."""
+        claim = self._state.claims.current.by_uid.get(uid)
+        if claim and not self._specs.exists(uid):  # with a spec, a pod may be running
+            self._hardware.released(claim)
+            bare = tuple(replace(device, time_slice=0, mps=None, daemon=None) for device in claim.devices)
+            self._book.put(replace(claim, devices=bare, daemons={}, boot=None, ready=False))
+            await self._undo(claim)
+            self._catalog.doubt({device.gpu for device in bare})
+
+    async def _undo(self, claim: Claim) -> None:
+        await self._until(lambda: not self._has_stale_mps(devices_of(claim.daemons)))
+        await self._hardware.tidy({device.gpu for device in claim.devices})
 
     async def _clear_the_way(self, claim: Claim) -> None:
         """Looks again at whatever is in the way, and waits for what is on its way out."""
@@ -141,10 +153,10 @@ class Preparer:
     async def _finish(self, claim: Claim, document: Json | None) -> Sequence[Prepared]:
         """Holds the claim against the hardware. `document` is None if it has been finished before."""
         await self._until(lambda: self._has_settled([device.name for device in claim.devices]))
-        roles, devices = self._state.roles.current.by_uuid, []
-        for device in claim.devices:
-            on_demand = device.gpu in roles and roles[device.gpu].mig_on_demand
-            devices.append(replace(device, uuid=await self._hardware.provide(device, on_demand=on_demand)))
+        devices = [
+            await self._hardware.provide(claim.uid, device, on_demand=self._catalog.is_on_demand(device.gpu))
+            for device in claim.devices
+        ]
         claim = replace(claim, devices=tuple(devices))
         if document:
             claim = configured(claim, document)
@@ -153,13 +165,13 @@ class Preparer:
             await self._await_daemons(claim)
         uuids = {device.uuid for device in devices}
         if not await self._until(lambda: uuids <= self._state.delivery.current.plan.devices.keys()):
-            raise ClaimError(self._why_not() or "its devices are not in the CDI spec yet")
+            raise ClaimError(self._why_not() or "its devices are not in the injection plan yet")
         if document:  # an instance that is new may lack its device nodes
             self._check_offers(results_here(document, self._node), expected=True)
-        prepared = self._specs.deliver(claim)
+        self._specs.write(claim)
         self._book.put(replace(claim, ready=True))
         self._context.log.info("Prepared", claim=claim, devices=",".join(device.name for device in devices))
-        return prepared
+        return names_for(claim)
 
     async def _await_daemons(self, claim: Claim) -> None:
         mps = self._state.mps

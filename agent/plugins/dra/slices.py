@@ -95,11 +95,10 @@ def _device(entry: Entry, card: Card, dialect: Dialect) -> Json:
         start, size = (device.place.start, device.place.size) if device.place else (0, card.memory_slices)
         consumed = _counters(device.capacity, range(start, start + size))
         fields["consumesCounters"] = [{"counterSet": _set_name(card), "counters": consumed}]
-    if entry.shared and dialect.shares and device.place is None and "memory" in capacity:
+    # Up to 1.36 the scheduler lets a shared device use up no counters, and would give out its partitions too.
+    if entry.shared and dialect.shares and not (device.place or device.counted) and "memory" in capacity:
         fields["allowMultipleAllocations"] = True
         # A claim that names no amount gets all of the memory, as it would from NVIDIA's driver.
-        for amount in capacity.values():
-            amount["requestPolicy"] = {"default": "0"}
         capacity["memory"]["requestPolicy"] = {
             "default": capacity["memory"]["value"],
             "validRange": {"min": "1Mi"},

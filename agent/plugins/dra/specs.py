@@ -1,21 +1,37 @@
-"""A claim's CDI names. Its devices are in the common spec; only MPS clients need a spec of their own."""
+"""Each claim's CDI spec.
+
+Its file and device names are those of NVIDIA's driver. The kubelet remembers a claim's names across reboots,
+so they must depend neither on a UUID nor on which of the two drivers prepared it.
+"""
 
 from contextlib import suppress
 
 from agent.host.writer import HostWriter
 from agent.kubelet.dra import ClaimError, Prepared
 from agent.model.claims import Claim
-from agent.model.injection import Grant
+from agent.model.injection import Grant, Plan
 from agent.model.mps import add_client
 from agent.model.paths import HostPath, under
-from agent.model.runtime import DEFAULT_CDI_DIRS, Runtime
+from agent.model.runtime import Runtime
 from agent.plugin import Context
-from agent.services.injection import cdi
+from agent.services.injection.cdi import render_devices
 from agent.services.injection.strategy import cdi_directory
 from agent.settings.dra import DraSettings
 
-_OURS = "gpu-node-agent-claim-{}.json"
-_NVIDIAS = "k8s.gpu.nvidia.com-claim_{}.yaml"
+_KIND = "k8s.gpu.nvidia.com/claim"
+_PREFIX, _SUFFIX = "k8s.gpu.nvidia.com-claim_", ".yaml"
+
+
+def names_for(claim: Claim) -> list[Prepared]:
+    return [
+        Prepared(
+            device.request.partition("/")[0],
+            device.name,
+            f"{_KIND}={claim.uid}-{device.name}",
+            device.share_id,
+        )
+        for device in claim.devices
+    ]
 
 
 class Specs:
@@ -23,43 +39,56 @@ class Specs:
         self._context = context
         self._writer = HostWriter(context.host)
 
-    def deliver(self, claim: Claim) -> list[Prepared]:
-        """Raises ClaimError."""
-        prepared, extras = [], dict[str, Grant]()
-        for device in claim.devices:
-            ids = [cdi.qualified(cdi.cdi_name(device.uuid or ""))]
-            if device.daemon and device.mps:
-                extras[name := f"{claim.uid}-{device.name}"] = grant = Grant()
-                add_client(grant, device.daemon, device.mps)
-                ids.append(f"{cdi.CLAIM_KIND}={name}")
-            prepared.append(Prepared(device.request.partition("/")[0], device.name, ids, device.share_id))
-        if extras:
-            try:
-                self._writer.write(self._path(claim.uid), cdi.render_extras(extras))
-            except OSError as error:
-                raise ClaimError(f"{self._path(claim.uid)} cannot be written: {error.strerror}") from None
-        return prepared
+    def write(self, claim: Claim) -> None:
+        """Whole, or not at all. Raises ClaimError."""
+        plan = self._context.state.delivery.current.plan
+        if (grants := _grants(claim, plan)) is None:
+            raise ClaimError("one of its devices has gone, or lacks its device nodes")
+        try:
+            self._writer.write(self._path(claim.uid), render_devices(plan, _KIND, grants))
+        except OSError as error:
+            raise ClaimError(f"{self._path(claim.uid)} cannot be written: {error.strerror}") from None
 
-    def has_own(self, uid: str) -> bool:
+    def follow_plan(self) -> None:
+        """For containers that restart. One whose device has gone must fail, and not get its successor."""
+        for claim in self._context.state.claims.current.prepared:
+            if not self.is_foreign(claim.uid) and (claim.ready or self.exists(claim.uid)):
+                try:
+                    self.write(claim)
+                except ClaimError:
+                    if _grants(claim, self._context.state.delivery.current.plan) is None:
+                        self.remove(claim.uid)
+
+    def exists(self, uid: str) -> bool:
         return self._context.host.resolve(self._path(uid)) is not None
 
+    def is_foreign(self, uid: str) -> bool:
+        """NVIDIA's driver writes YAML proper, and we its subset JSON."""
+        return (self._context.host.read(self._path(uid)) or b"{")[:1] != b"{"
+
     def remove(self, uid: str) -> None:
-        """Also the spec of NVIDIA's driver, if that prepared the claim before we took over."""
-        for directory in {self._directory(), *DEFAULT_CDI_DIRS}:
-            for name in (_OURS, _NVIDIAS):
-                if self._context.host.resolve(path := under(directory, name.format(uid))):
-                    with suppress(OSError):  # nobody names it any more
-                        self._writer.remove(path)
+        with suppress(OSError):  # it is swept later
+            self._writer.remove(self._path(uid))
 
     def owners(self) -> set[str]:
         """The UIDs of the claims that have a spec."""
-        prefix, _, suffix = _OURS.partition("{}")
-        names = self._context.host.names(self._directory(), _OURS.format("*"))
-        return {name.removeprefix(prefix).removesuffix(suffix) for name in names}
+        names = self._context.host.names(self._directory(), f"{_PREFIX}*{_SUFFIX}")
+        return {name.removeprefix(_PREFIX).removesuffix(_SUFFIX) for name in names}
 
     def _path(self, uid: str) -> HostPath:
-        return under(self._directory(), _OURS.format(uid))
+        return under(self._directory(), _PREFIX + uid + _SUFFIX)
 
     def _directory(self) -> HostPath:
         state = self._context.state
         return cdi_directory(state.settings.current.injection, state.runtime.current or Runtime())
+
+
+def _grants(claim: Claim, plan: Plan) -> dict[str, Grant] | None:
+    grants = {}
+    for device in claim.devices:
+        if not ((planned := plan.devices.get(device.uuid or "")) and planned.nodes):
+            return None
+        grants[f"{claim.uid}-{device.name}"] = grant = Grant(nodes=list(planned.nodes))
+        if device.daemon and device.mps:
+            add_client(grant, device.daemon, device.mps)
+    return grants

@@ -13,7 +13,8 @@ from agent.kube.errors import ApiError
 from agent.kubelet.dra import ClaimError
 from agent.model import problems
 from agent.model.backoff import Backoff
-from agent.model.claims import Claim, Claims, Exposed
+from agent.model.claims import Claim, Claims
+from agent.model.injection import Delivery
 from agent.model.node import Subject
 from agent.plugin import Context, Offers, Snapshot
 from agent.plugins.dra.allocation import configured, read_claim, results_here
@@ -26,6 +27,7 @@ from agent.plugins.dra.prepare import Preparer
 from agent.plugins.dra.specs import Specs
 from agent.settings.dra import DraSettings
 from agent.state.bus import Cell
+from agent.state.offers import all_devices
 
 # For the scheduler to see a slice, and to bind the pods that it placed before it did.
 _SCHEDULER_SECONDS = 1
@@ -51,15 +53,18 @@ class Sweeper:
         self._preparer = preparer
         self._desk = desk
         self._specs = Specs(context)
-        self._swept = -inf
+        self._swept = self._swept_all = -inf
         self._spread = random.uniform(0.8, 1.2)
 
     async def run(self, published: Cell[Published]) -> None:
         retry, tidy_again = Backoff(0.5, 30), Backoff(1, 30)
-        with self._context.bus.subscribe(Published, Snapshot, Offers, Claims) as changes:
-            patience = None
+        with self._context.bus.subscribe(Published, Snapshot, Offers, Claims, Delivery) as changes:
+            patience, followed = None, None
             while True:
                 await changes.wait(patience)
+                if (delivery := self._state.delivery.current).library and delivery is not followed:
+                    followed = delivery
+                    self._specs.follow_plan()
                 try:
                     if (offered := published.current.uuids) is not None:
                         await self._account_for(self._state.exposed.current.uuids - offered)
@@ -90,10 +95,17 @@ class Sweeper:
 
     async def _account_for(self, withdrawn: frozenset[str]) -> None:
         """A claim that was allocated before its device left the slices holds it, prepared or not."""
-        if not withdrawn and self._state.claims.current.complete:
-            return
-        if withdrawn:
+        # An instance that has been destroyed is in nobody's way.
+        if withdrawn & {device.uuid for _, device in all_devices(self._context.inventory.gpus)}:
             await anyio.sleep(_SCHEDULER_SECONDS)
+            await self._adopt()
+        elif not self._state.claims.current.complete:
+            await self._adopt()
+        offers, exposed = self._catalog.offers.values(), self._state.exposed
+        back = {offer.uuid for gpu in offers for offer in (gpu, *gpu.parts) if not offer.withheld}
+        exposed.set(replace(exposed.current, uuids=exposed.current.uuids - (withdrawn - back)))
+
+    async def _adopt(self) -> None:
         book = self._context.ledger.claims
         for document, started in await self._cluster.claims_here():
             uid = document["metadata"]["uid"]
@@ -103,9 +115,6 @@ class Sweeper:
                 self._context.log.info("Learned of a claim from the API server", claim=claim, running=started)
         if self._context.inventory.driver:  # without one, no device could be told by its name
             book.confirm()
-        offers = self._catalog.offers.values()
-        back = {offer.uuid for gpu in offers for offer in (gpu, *gpu.parts) if not offer.withheld}
-        self._state.exposed.set(Exposed(self._state.exposed.current.uuids - (withdrawn - back)))
 
     def _adopted(self, document: Json, *, started: bool) -> Claim | None:
         results = results_here(document, self._desk.pool)
@@ -123,25 +132,33 @@ class Sweeper:
         claim = read_claim(
             document, [result for result in results if result["device"] in found], found.__getitem__
         )
-        if not started:
+        if not self._specs.exists(claim.uid):
             return claim
         claim = replace(
             claim, devices=tuple(replace(d, uuid=self._hardware.uuid_of(d)) for d in claim.devices)
         )
         with suppress(ClaimError):
-            # A daemon that another driver started is not ours to start again.
-            if not (with_config := configured(claim, document)).daemons or self._specs.has_own(claim.uid):
-                claim = with_config
+            # What another driver has set up is not ours to set up again.
+            if self._specs.exists(claim.uid) and not self._specs.is_foreign(claim.uid):
+                claim = configured(claim, document)
         return replace(claim, boot=self._state.claims.current.boot)
 
     async def _sweep(self) -> None:
-        for uid in list(self._state.claims.current.by_uid):
+        """Prepared claims are many and seldom stale, so they are asked about only now and then."""
+        claims, thorough = self._state.claims, monotonic() >= self._swept_all + _USUAL_SECONDS * self._spread
+        for uid in list(claims.current.by_uid):
             async with self._desk.turn(uid):
-                if (claim := self._state.claims.current.by_uid.get(uid)) and await self._preparer.is_stale(
+                claim = claims.current.by_uid.get(uid)
+                if (
                     claim
+                    and (thorough or claim.boot != claims.current.boot)
+                    and await self._preparer.is_stale(claim)
                 ):
                     await self._preparer.unprepare(Subject(claim.namespace, claim.name, uid))
-        if self._state.claims.current.complete:
-            for uid in self._specs.owners() - self._state.claims.current.by_uid.keys():
-                self._specs.remove(uid)
         self._swept = monotonic()
+        if thorough and claims.current.complete:
+            self._swept_all = self._swept
+            for uid in self._specs.owners() - claims.current.by_uid.keys():
+                if not self._specs.is_foreign(uid):
+                    self._specs.remove(uid)
+            self._specs.follow_plan()

@@ -12,7 +12,6 @@ from agent.model.injection import Grant, Mount, Plan
 VERSION = "0.5.0"
 # Not `nvidia.com/gpu`: a name that two specs define is dropped by the runtime.
 KIND = "gpu-node-agent/gpu"
-CLAIM_KIND = "gpu-node-agent/claim"
 FILE_NAME = "gpu-node-agent-gpu.json"
 ANNOTATION_PREFIX = "cdi.k8s.io/"
 
@@ -24,37 +23,29 @@ def qualified(name: str) -> str:
 def render_spec(plan: Plan, kind: str = KIND) -> bytes | None:
     """None if there is no device, since a spec must have one."""
     # Under both names, so that the containers of running pods can restart after a change of ID strategy.
-    devices = [
-        {"name": name, "containerEdits": {"deviceNodes": _nodes(device.nodes)}}
+    grants = {
+        name: Grant(nodes=list(device.nodes))
         for uuid, device in plan.devices.items()
         if device.nodes
         for name in (cdi_name(uuid), device.index)
-    ]
-    common = {
-        "env": _env(plan.env),
-        "deviceNodes": _nodes((*plan.control_nodes, *plan.optional_nodes)),
-        "mounts": [_mount(mount) for mount in plan.mounts],
-        "hooks": [_hook(command) for command in plan.hooks],
     }
+    return render_devices(plan, kind, grants) if grants else None
+
+
+def render_devices(plan: Plan, kind: str, grants: Mapping[str, Grant]) -> bytes:
+    """Devices of these names, each of which also brings what the plan gives every container."""
     spec = {
         "cdiVersion": VERSION,
         "kind": kind,
-        "devices": devices,
-        "containerEdits": {key: edits for key, edits in common.items() if edits},
+        "devices": [
+            {"name": name, "containerEdits": _edits(grant.env, grant.nodes, grant.mounts)}
+            for name, grant in grants.items()
+        ],
+        "containerEdits": _edits(
+            plan.env, (*plan.control_nodes, *plan.optional_nodes), plan.mounts, plan.hooks
+        ),
     }
-    return _dumped(spec) if devices else None
-
-
-def render_extras(grants: Mapping[str, Grant]) -> bytes:
-    """What a claim adds to the common spec, as devices of these names."""
-    devices = [
-        {
-            "name": name,
-            "containerEdits": {"env": _env(grant.env), "mounts": list(map(_mount, grant.mounts))},
-        }
-        for name, grant in grants.items()
-    ]
-    return _dumped({"cdiVersion": VERSION, "kind": CLAIM_KIND, "devices": devices})
+    return orjson.dumps(spec, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
 def cdi_name(uuid: str) -> str:
@@ -62,12 +53,19 @@ def cdi_name(uuid: str) -> str:
     return uuid.replace("/", "_")
 
 
-def _dumped(spec: dict[str, Any]) -> bytes:
-    return orjson.dumps(spec, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-
-
-def _env(variables: Mapping[str, str]) -> list[str]:
-    return [f"{name}={value}" for name, value in variables.items()]
+def _edits(
+    env: Mapping[str, str],
+    nodes: Iterable[DeviceNode],
+    mounts: Iterable[Mount],
+    hooks: Iterable[tuple[str, ...]] = (),
+) -> dict[str, Any]:
+    edits = {
+        "env": [f"{name}={value}" for name, value in env.items()],
+        "deviceNodes": _nodes(nodes),
+        "mounts": list(map(_mount, mounts)),
+        "hooks": list(map(_hook, hooks)),
+    }
+    return {key: entries for key, entries in edits.items() if entries}
 
 
 def _nodes(nodes: Iterable[DeviceNode]) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from agent.host.writer import HostWriter
 from agent.log import Log
 from agent.model import problems
 from agent.model.driver import Driver
-from agent.model.findings import Finding, GpuApi, Severity
+from agent.model.findings import Finding, Severity
 from agent.model.injection import CDI_STRATEGIES, Delivery, Plan, Strategy
 from agent.model.inventory import Snapshot
 from agent.model.paths import HostPath, under
@@ -42,10 +42,7 @@ async def keep_deliverable(state: State, host: Host) -> None:
                 continue
             # Its own writes change the trail, so one more round follows, which finds nothing to write.
             trail = host.traced()
-            for_claims = state.settings.current.has_on("dra")
-            delivery, findings = await off_loop(
-                _deliver, trail, snapshot, snapshot.driver, runtime, settings, for_claims
-            )
+            delivery, findings = await off_loop(_deliver, trail, snapshot, snapshot.driver, runtime, settings)
             unwritten = any(finding.code == problems.INJECTION_NOT_WRITTEN.code for finding in findings)
             done_for = None if unwritten else (snapshot, runtime, settings)
             if delivery.strategies != state.delivery.current.strategies:
@@ -74,18 +71,13 @@ def decide(
 
 
 def _deliver(
-    host: Host,
-    snapshot: Snapshot,
-    driver: Driver,
-    runtime: Runtime,
-    settings: InjectionSettings,
-    for_claims: bool,
+    host: Host, snapshot: Snapshot, driver: Driver, runtime: Runtime, settings: InjectionSettings
 ) -> tuple[Delivery, list[Finding]]:
     plan, strategies, findings = decide(host, snapshot, driver, runtime, settings)
     linked_mounts, targets = links.by_way_of_links(plan.mounts, driver.version)
     plain, with_cdi = Strategy.PLAIN in strategies, bool(strategies & CDI_STRATEGIES)
 
-    if settings.mask_cuda_compat and (plain or with_cdi or for_claims):
+    if settings.mask_cuda_compat:
         with _writing(links.DIRECTORY, findings, needed=True):
             if not ((entry := host.entry(EMPTY_DIRECTORY)) and entry.is_directory):
                 HostWriter(host).directory(EMPTY_DIRECTORY)
@@ -95,27 +87,20 @@ def _deliver(
             links.retarget(host, targets)
     directory = cdi_directory(settings, runtime)
     others = [other for other in (directory, *DEFAULT_CDI_DIRS, *runtime.cdi_dirs) if _has_spec(host, other)]
-    if with_cdi or for_claims or others:
-        api = None if with_cdi else GpuApi.DRA
-        with _writing(directory, findings, needed=with_cdi or for_claims, api=api):
+    if with_cdi or others:
+        with _writing(directory, findings, needed=with_cdi):
             _write_spec(host, cdi.render_spec(plan), directory, others)
     return Delivery(plan, strategies, linked_mounts, driver.nvml), list(dict.fromkeys(findings))
 
 
 @contextmanager
-def _writing(
-    directory: HostPath, findings: list[Finding], *, needed: bool, api: GpuApi | None = None
-) -> Iterator[None]:
+def _writing(directory: HostPath, findings: list[Finding], *, needed: bool) -> Iterator[None]:
     """A failure withholds the GPUs only if new pods need the files."""
     try:
         yield
     except OSError as error:
         finding = problems.INJECTION_NOT_WRITTEN.found(f"Cannot write in {directory}: {error.strerror}.")
-        findings.append(
-            replace(finding, api=api)
-            if needed
-            else replace(finding, severity=Severity.WARNING, withholds=False)
-        )
+        findings.append(finding if needed else replace(finding, severity=Severity.WARNING, withholds=False))
 
 
 def _has_spec(host: Host, directory: HostPath) -> bool:

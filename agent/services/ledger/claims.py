@@ -9,7 +9,7 @@ from time import monotonic
 from agent.host.store import Report, Store
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
-from agent.model.claims import Claim, Claims, named_devices
+from agent.model.claims import Claim, Claimed, Claims, named_devices
 from agent.model.devices import Gpu
 from agent.model.findings import Finding
 from agent.model.holders import Hold
@@ -74,6 +74,12 @@ class ClaimBook:
 def claim_holds(claims: Mapping[str, Claim], listed: list[Hold], gpus: tuple[Gpu, ...]) -> Iterator[Hold]:
     """The kubelet knows a claim's later pods, its containers, and what another driver prepared."""
     uuids = {name: device.uuid for name, _, device in named_devices(gpus)}
+    present = set(uuids.values())
+
+    def held_for(device: Claimed) -> str:
+        """An instance that is yet to be made, or made again, needs its GPU to stay."""
+        return device.uuid if device.uuid in present else device.gpu
+
     recorded = {Subject(claim.namespace, claim.name): claim for claim in claims.values()}
     seen = set()
     for hold in listed:
@@ -84,12 +90,12 @@ def claim_holds(claims: Mapping[str, Claim], listed: list[Hold], gpus: tuple[Gpu
             if name not in known:
                 ids.add(uuids.get(name) or uuids.get(name.partition("-mig-")[0]))
             elif not known[name].admin:
-                ids.add(known[name].uuid or known[name].gpu)
+                ids.add(held_for(known[name]))
         seen.add(hold.claim)
         if held := frozenset(filter(None, ids)):
             named = (pod for pod in (claim.pods if claim else ()) if replace(pod, uid=None) == hold.pod)
             yield replace(hold, ids=held, pod=next(named, hold.pod))
     for key, claim in recorded.items():
-        held = frozenset(device.uuid or device.gpu for device in claim.devices if not device.admin)
+        held = frozenset(held_for(device) for device in claim.devices if not device.admin)
         if held and key not in seen:
             yield from (Hold(DRA_DRIVER, held, pod, claim=key) for pod in claim.pods or [None])

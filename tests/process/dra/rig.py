@@ -93,7 +93,9 @@ class Rig:
         await self.agent.status(lambda report: {each["holder"] for each in report["holders"]} == set(names))
 
     def specs(self):
-        return {path.name: json.loads(path.read_text()) for path in self.node.path("/run/cdi").glob("*.json")}
+        return {
+            path.name: json.loads(path.read_text()) for path in self.node.path("/run/cdi").glob("*-claim_*")
+        }
 
     def edits(self, answer):
         """What a runtime would add for these CDI names: the variables, and the device nodes."""

@@ -102,7 +102,7 @@ async def test_time_slices_and_mps_are_set_for_a_claim_and_undone(make_rig, star
     assert [found.pid for found in rig.node.mps_daemons()] == [daemon.pid]
     await rig.end(claim)
     assert [(gpu.time_slice, gpu.compute_mode) for gpu in rig.node.gpus] == [(0, 0)] * 3
-    assert (rig.node.mps_daemons(), list(rig.specs())) == ([], ["gpu-node-agent-gpu.json"])
+    assert (rig.node.mps_daemons(), list(rig.specs())) == ([], [])
     assert len(rig.slice_writes()) == 1
 
 
@@ -199,10 +199,31 @@ async def test_it_waits_for_nvidias_driver_and_takes_over_its_claims(rig):
         lambda: rig.kubelet.dra.plugin and "gpu-node-agent" in rig.kubelet.dra.plugin.endpoint
     )
     assert "held by claim" in await rig.refused(rig.names[0])
-    assert (spec.exists(), rig.node.mps_daemons()) == (True, [])
+    [device] = (await rig.prepare(claim)).devices
+    assert device.cdi_device_ids == [f"k8s.gpu.nvidia.com/claim={claim.uid}-{rig.names[0]}"]
+    assert (spec.read_text(), rig.node.mps_daemons()) == ("kind: k8s.gpu.nvidia.com/claim", [])
     await rig.end(claim)
     assert not spec.exists()
 
     async with serve(rival, Registration("/var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock", print)):
         await finds(rig.agent, "dra-taken")
         await eventually(lambda: list(rival.parent.iterdir()) == [rival])
+
+
+async def test_a_time_slice_that_cannot_be_set_fails_only_its_claim(rig):
+    rig.node.path("/usr/bin/nvidia-smi").unlink()
+    await rig.start(ALONE)
+    assert "no nvidia-smi" in await rig.refused(rig.names[0], configs=[time_slice("Long")])
+    await rig.prepared(rig.names[0])
+    assert not rig.agent.events(code="claim-leftover")
+
+
+async def test_a_claims_spec_follows_the_driver(rig):
+    await rig.start(ALONE)
+    await rig.prepared(rig.names[0])
+    rig.api.set_labels({RELEASE_LABEL: "true"})
+    await finds(rig.agent, "driver-released")
+    rig.node.unload_module()
+    rig.node.install_driver("570.133.20")
+    rig.api.set_labels({RELEASE_LABEL: None})
+    await eventually(lambda: "libcuda.so.570.133.20" in str(rig.specs()))

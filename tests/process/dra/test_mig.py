@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from agent.kubelet.sockets import CallError
-from tests.process.dra.rig import ALONE, ALPHA, ON_DEMAND, SEPARATE_KEEPER, mps
+from agent.model.coordination import RELEASE_LABEL
+from tests.process.dra.rig import ALONE, ALPHA, ON_DEMAND, SEPARATE_KEEPER, SPLIT, mps
 from tests.process.sharing.support import eventually, finds
 
 SMALL, HALF = "1g10gb-19-0", "3g40gb-9-4"
@@ -100,7 +101,10 @@ async def test_an_instance_that_is_still_in_use_is_withheld_and_destroyed_later(
     await finds(rig.agent, "claim-leftover")
     await rig.api.until(lambda: rig.api.dra.devices.get(rig.part("1g10gb-19-5"), {}).get("taints"))
     assert "taints" not in rig.api.dra.devices[rig.part(SMALL)]
-    assert "claim-leftover" in await rig.refused(rig.part(HALF))
+    successor = rig.api.dra.add_claim(rig.part(HALF))
+    for _ in range(2):
+        assert "claim-leftover" in (await rig.kubelet.dra.prepare(successor))[0].error
+    await rig.end(successor)
     rig.node.remove_process(pid)
     await eventually(lambda: rig.layout() is None)
     await rig.api.until(lambda: rig.api.dra.devices and "taints" not in str(rig.api.dra.devices))
@@ -153,3 +157,56 @@ async def test_the_mig_manager_waits_for_a_claim_on_a_gpu_that_is_its_own(make_r
     await rig.api.until(lambda: "default/trainer" in rig.api.annotations.get("gpu-node-agent/mig-reason", ""))
     await rig.end(claim)
     await rig.offers(f"{rig.names[0]}-mig-3g20gb-9-{start}" for start in (0, 4))
+
+
+async def test_an_instance_that_takes_the_place_of_ours_after_a_driver_reload_stays(rig):
+    await rig.start(ALONE, ON_DEMAND)
+    claim = await rig.prepared(rig.part(HALF))
+    rig.api.set_labels({RELEASE_LABEL: "true"})
+    await finds(rig.agent, "driver-released")
+    await rig.end(claim)
+    rig.node.unload_module()
+    rig.node.load_module()
+    rig.node.set_mig(0, ["3g.40gb", "3g.40gb"])
+    rig.api.set_labels({RELEASE_LABEL: None})
+    await rig.api.until(lambda: "uuid" in rig.api.dra.devices.get(rig.part(HALF), {}).get("attributes", ()))
+    await rig.end(await rig.prepared(rig.part(HALF)))
+    assert rig.layout() == [(0, "3g.40gb"), (4, "3g.40gb")]
+
+
+async def test_a_lost_journal_is_made_good_by_the_claims(rig):
+    await rig.start(ALONE, ON_DEMAND)
+    claim = await rig.prepared(rig.part(HALF))
+    await rig.kill()
+    rig.node.path("/run/gpu-node-agent/dra.json").write_text("[")
+    await rig.start_again()
+    await rig.end(claim)
+    await eventually(lambda: not rig.layout())
+
+
+async def test_a_gpu_instance_without_a_compute_instance_is_left_its_place(rig):
+    rig.node.set_mig(0, ["3g.40gb"])
+    with rig.node._store.edit() as state:
+        start, state.gpus[0].mig = state.gpus[0].mig[0].start, []
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.lists(rig.part(f"1g10gb-19-{4 - start}"))
+    assert not {rig.names[0], rig.part(f"1g10gb-19-{start}")} & set(rig.api.dra.devices)
+
+
+async def test_a_claim_whose_instance_went_with_a_reboot_still_holds_its_gpu(rig):
+    rig.api.set_annotations({SPLIT: "all"})
+    await rig.start(ON_DEMAND)
+    claim = await rig.prepared(rig.part(HALF), pods=["trainer"])
+    await rig.kill()
+    rig.api.set_annotations({SPLIT: ""})
+    rig.node.reboot()
+    await rig.start_again()
+    assert await rig.kubelet.offered(1) == rig.uuids[1:]
+    assert await rig.prepare(claim) == claim.answer
+
+
+async def test_without_the_gate_the_layout_stays_the_mig_managers(make_rig):
+    rig = await make_rig(model="h100", gpus=1)
+    rig.api.set_labels({"nvidia.com/mig.config": "all-3g.40gb"})
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.offers(f"{rig.names[0]}-mig-3g40gb-9-{start}" for start in (0, 4))

@@ -73,10 +73,14 @@ async def test_without_the_gates_nothing_that_overlaps_is_ever_published(make_ri
     await rig.prepared(rig.names[0])
 
 
-async def test_a_server_that_starts_to_drop_counters_is_noticed(make_rig):
+async def test_a_server_that_is_upgraded_or_starts_to_drop_counters_is_noticed(make_rig):
     rig = await make_rig(model="h100", gates=ALPHA)
-    await rig.start(ALONE, ON_DEMAND)
-    await rig.lists(f"{rig.names[0]}-mig-1g10gb-19-0")
+    await rig.start(ALONE, ON_DEMAND, "--set=dra.shareMemory=true")
+    assert "allowMultipleAllocations" not in await rig.lists(rig.names[0])
+    rig.api.dra.act_as(35, gates=ALPHA)
+    rig.api.set_annotations({"gpu-node-agent/out-of-service": "0"})
+    await rig.api.until(lambda: "taints" in rig.api.dra.devices.get(rig.names[0], ()))
+    rig.api.set_annotations({"gpu-node-agent/out-of-service": None})
     rig.api.dra.act_as(34, gates=[])
     rig.api.dra.wipe_slices()
     await rig.offers(rig.names)
