@@ -25,7 +25,7 @@ class Changes:
 
 
 @dataclass(frozen=True, slots=True)
-class _Stored:
+class Stored:
     epoch: Epoch
     gpus: dict[str, Changes] = field(default_factory=dict)
 
@@ -33,8 +33,8 @@ class _Stored:
 class Journal:
     def __init__(self, host: Host, claims: Claims, report: Report) -> None:
         self._host = host
-        self._store = Store(host, under(RUN_DIR, "dra.json"), _Stored, report)
-        self._now = self._store.load() or _Stored(read_epoch(host), _known_to(claims))
+        self._store = Store(host, under(RUN_DIR, "dra.json"), Stored, report)
+        self._now = self._store.load() or Stored(read_epoch(host), _known_to(claims))
 
     def __getitem__(self, uuid: str) -> Changes:
         return self._now.gpus.get(uuid, Changes())
@@ -42,14 +42,14 @@ class Journal:
     def changed_gpus(self) -> set[str]:
         """A reload of the driver undoes everything, and an instance at the same place is then not ours."""
         if self._now.gpus and read_epoch(self._host).reloaded_since(self._now.epoch):
-            self._now = _Stored(read_epoch(self._host))
+            self._now = Stored(read_epoch(self._host))
             self._store.save(self._now)
         return set(self._now.gpus)
 
     def record(self, uuid: str, **changes: Any) -> None:
         """Raises OSError."""
         gpus = {key: self[key] for key in self.changed_gpus()} | {uuid: replace(self[uuid], **changes)}
-        now = _Stored(read_epoch(self._host), {key: each for key, each in gpus.items() if each != Changes()})
+        now = Stored(read_epoch(self._host), {key: each for key, each in gpus.items() if each != Changes()})
         if not self._store.save(now):
             raise OSError(f"{self._store.path} cannot be written")
         self._now = now

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from time import monotonic
 
 import anyio
 
-from agent.kube.api import Json, Target
+from agent.kube.api import Json
 from agent.kube.errors import ApiError
 from agent.kube.watch import Watch
 from agent.model.backoff import Backoff
@@ -18,13 +17,13 @@ from agent.model.roles import DRA_DRIVER
 from agent.plugin import Context, Offers, Snapshot
 from agent.plugins.dra.catalog import Catalog, Doubted
 from agent.plugins.dra.cluster import Cluster, NoDraError
-from agent.plugins.dra.dialect import narrowed, probe_dialect
-from agent.plugins.dra.slices import Counters, Dialect, fields_of, render_slices
+from agent.plugins.dra.dialect import probe_dialect
+from agent.plugins.dra.slice_writer import SliceWriter
+from agent.plugins.dra.slices import Counters, Dialect, render_slices
 from agent.settings.core import Settings
 from agent.settings.dra import DraSettings
 from agent.state.bus import Cell
 
-_MAX_NODE_NAME = 200
 _STALE = (404, 409)
 # For the GPUs to be vetted after a start. Until then the slices of the last run stand.
 _START_SECONDS = 10
@@ -49,11 +48,8 @@ class Pool:
         self._catalog = catalog
         self._node = node
         self._began = monotonic()
-        self._stored: dict[str, Json] | None = None
         self._dialect = Dialect("")
         self._probed = False
-        self._normalised: dict[str, tuple[Json, Json]] = {}
-        """By name, a spec as it was sent and as it was stored. A webhook's edit must not start a fight."""
 
     async def run(self) -> None:
         retry = Backoff(0.5, 30)
@@ -63,36 +59,34 @@ class Pool:
             except ApiError as error:
                 self._complain("watch", error)
             else:
+                writer, self._probed = SliceWriter(self._context.api, version), False
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._keep, version)
-                    await self._watch(version, tasks.cancel_scope)
+                    tasks.start_soon(self._keep, writer)
+                    await self._watch(writer, tasks.cancel_scope)
             await anyio.sleep(retry.next())
 
-    async def _watch(self, version: str, scope: anyio.CancelScope) -> None:
+    async def _watch(self, writer: SliceWriter, scope: anyio.CancelScope) -> None:
         def on_slices(slices: Mapping[str, Json]) -> None:
-            self._stored = dict(slices)
+            writer.stored = dict(slices)
             self._context.bus.publish(_SlicesChanged())
 
         def on_error(error: ApiError | None) -> None:
             self._complain("watch", error)
             if error:  # the server may come back as another release, or with other gates
-                self._stored, self._probed = None, False
+                writer.stored, self._probed = None, False
                 if error.status == 404:
                     scope.cancel()
 
         selector = f"spec.nodeName={self._node},spec.driver={DRA_DRIVER}"
-        self._stored, self._probed = None, False
-        await Watch(
-            self._context.api, Target("resourceslices", group_version=version), selector, on_slices, on_error
-        ).run()
+        await Watch(self._context.api, writer.target(), selector, on_slices, on_error).run()
 
-    async def _keep(self, version: str) -> None:
+    async def _keep(self, writer: SliceWriter) -> None:
         context, retry = self._context, Backoff(0.1, 30)
         patience: float | None = None
         with context.bus.subscribe(Offers, Snapshot, Settings, NodeView, Doubted, _SlicesChanged) as changes:
             while True:
                 await changes.wait(patience)
-                if self._stored is None or (node := context.state.node.current) is None:
+                if writer.stored is None or (node := context.state.node.current) is None:
                     continue
                 if self._is_starting():
                     patience = 1
@@ -100,10 +94,10 @@ class Pool:
                 offered = [gpu for gpu in context.inventory.gpus if gpu.uuid in self._catalog.offers]
                 learned = [await self._catalog.learn(gpu) for gpu in offered]
                 patience = None if all(learned) else _RELEARN_SECONDS
-                if any(uuid not in {gpu.uuid for gpu in offered} for uuid in self._catalog.offers):
+                if self._catalog.offers.keys() - {gpu.uuid for gpu in offered}:  # one has come meanwhile
                     continue
                 try:
-                    written = await self._converge(version, node)
+                    written = await self._converge(writer, node)
                 except ApiError as error:
                     if error.status not in _STALE:  # or else the watch is about to tell
                         self._complain("write", error)
@@ -123,16 +117,15 @@ class Pool:
         settled = bool(roles) and ours <= self._catalog.offers.keys()
         return snapshot.state is DriverState.STARTING or (snapshot.driver is not None and not settled)
 
-    async def _converge(self, version: str, node: NodeView) -> bool:
+    async def _converge(self, writer: SliceWriter, node: NodeView) -> bool:
         """False if it has learned something about the server instead."""
         offers = self._catalog.offers
         if not self._probed and offers:
-            probe = self._slice(version, node, "probe", {}, generation=1, count=1)
-            self._speak(await probe_dialect(self._context.api, version, probe))
+            self._speak(await probe_dialect(self._context.api, writer.version, writer.empty_slice(node)))
             self._probed = True
             self._context.log.info(
                 "Learned what the API server keeps",
-                version=version,
+                version=writer.version,
                 taints=self._dialect.taints,
                 counters=self._dialect.counters.value,
                 shares=self._dialect.shares,
@@ -145,45 +138,11 @@ class Pool:
         )
         exposed = self._context.state.exposed
         exposed.set(replace(exposed.current, uuids=exposed.current.uuids | uuids))
-        specs = {self._name(key): spec for key, spec in render_slices(cards, self._dialect).items()}
-        if written := await self._write(version, node, specs):
-            self.published.set(Published(uuids))
-        return written
-
-    async def _write(self, version: str, node: NodeView, specs: dict[str, Json]) -> bool:
-        """False if the server dropped fields, and the slices have to be worked out again."""
-        api, stored = self._context.api, self._stored if self._stored is not None else {}
-        stored = dict(stored)
-        pools = [found["spec"]["pool"] for found in stored.values()]
-        generation = max((pool["generation"] for pool in pools), default=0)
-        changed = [
-            name for name in specs if name not in stored or not self._has(stored[name], specs[name], node)
-        ]
-        whole = stored.keys() == specs.keys() and all(
-            (pool["generation"], pool["resourceSliceCount"]) == (generation, len(specs)) for pool in pools
-        )
-        if not whole or len(changed) > 1:  # the scheduler must not mix old and new
-            generation, changed = generation + 1, list(specs)
-
-        for name in stored.keys() - specs.keys():
-            await api.call("delete", Target("resourceslices", name, group_version=version))
-            self._note(name, None)
-        for name in changed:
-            body = self._slice(version, node, name, specs[name], generation, len(specs))
-            if old := stored.get(name):
-                body["metadata"] = old["metadata"] | body["metadata"]
-                _keep_taint_times(body["spec"], old["spec"])
-                reply = await api.call("update", Target("resourceslices", name, group_version=version), body)
-            else:
-                reply = await api.call("create", Target("resourceslices", group_version=version), body)
-            self._note(name, reply)
-            self._normalised[name] = (_content(body["spec"]), _content(reply["spec"]))
-            if (dialect := narrowed(self._dialect, body["spec"], reply["spec"])) != self._dialect:
-                self._speak(dialect)
-                return False
-        if changed:
-            count = sum(len(spec.get("devices", ())) for spec in specs.values())
-            self._context.log.info("Published", devices=count, slices=len(specs), generation=generation)
+        dialect = await writer.write(node, render_slices(cards, self._dialect), self._dialect)
+        if dialect != self._dialect:
+            self._speak(dialect)
+            return False
+        self.published.set(Published(uuids))
         return True
 
     def _speak(self, dialect: Dialect) -> None:
@@ -191,35 +150,6 @@ class Pool:
         self._dialect, exposed = dialect, self._context.state.exposed
         exposed.set(replace(exposed.current, no_counters=dialect.counters is Counters.DROPPED))
         self._context.bus.publish(_SlicesChanged())
-
-    def _note(self, name: str, found: Json | None) -> None:
-        if self._stored is not None:
-            self._stored = {key: value for key, value in (self._stored | {name: found}).items() if value}
-
-    def _has(self, found: Json, spec: Json, node: NodeView) -> bool:
-        owners = [owner.get("uid") for owner in found["metadata"].get("ownerReferences") or ()]
-        pair = (spec, _content(found["spec"]))
-        return owners == [node.uid] and (
-            pair[0] == pair[1] or self._normalised.get(found["metadata"]["name"]) == pair
-        )
-
-    def _name(self, key: str) -> str:
-        node = self._node
-        if len(node) > _MAX_NODE_NAME:
-            node = node[:_MAX_NODE_NAME].rstrip(".-") + "-" + sha256(node.encode()).hexdigest()[:8]
-        return f"{node}-{DRA_DRIVER}-{key}"
-
-    def _slice(
-        self, version: str, node: NodeView, name: str, spec: Json, generation: int, count: int
-    ) -> Json:
-        owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": True}
-        pool = {"name": node.name, "generation": generation, "resourceSliceCount": count}
-        return {
-            "apiVersion": version,
-            "kind": "ResourceSlice",
-            "metadata": {"name": self._name(name) if name == "probe" else name, "ownerReferences": [owner]},
-            "spec": {"driver": DRA_DRIVER, "nodeName": node.name, "pool": pool, **spec},
-        }
 
     def _explain_fallbacks(self) -> None:
         settings, dialect = self._context.settings, self._dialect
@@ -247,35 +177,3 @@ class Pool:
     def _complain(self, topic: str, error: ApiError | None) -> None:
         finding = DRA_API_MISSING.found() if isinstance(error, NoDraError) else error and error.finding()
         self._context.report([finding] if finding else [], topic=topic)
-
-
-def _content(spec: Json) -> Json:
-    """What `render_slices` decides."""
-
-    def timeless(device: Json) -> Json:
-        if not (taints := fields_of(device).get("taints")):
-            return device
-        bare = {
-            "taints": [{key: value for key, value in taint.items() if key != "timeAdded"} for taint in taints]
-        }
-        return device | ({"basic": device["basic"] | bare} if "basic" in device else bare)
-
-    content = {
-        "sharedCounters": spec.get("sharedCounters"),
-        "devices": list(map(timeless, spec.get("devices") or ())),
-    }
-    return {key: value for key, value in content.items() if value}
-
-
-def _keep_taint_times(spec: Json, before: Json) -> None:
-    def taints(of: Json) -> dict[tuple[str, str, str], Json]:
-        return {
-            (device["name"], taint["key"], taint.get("value", "")): taint
-            for device in of.get("devices") or ()
-            for taint in fields_of(device).get("taints") or ()
-        }
-
-    old = taints(before)
-    for key, taint in taints(spec).items():
-        if added := old.get(key, {}).get("timeAdded"):
-            taint["timeAdded"] = added

@@ -42,7 +42,7 @@ from agent.model.roles import Role
 from agent.model.runtime import Runtime
 from agent.model.selector import parse_term, parse_terms, selects
 from agent.plugins.dra.allocation import clash, configured
-from agent.plugins.dra.hardware import _Journal as DraJournal
+from agent.plugins.dra.journal import Stored as DraJournal
 from agent.plugins.health.book import Book, Memory
 from agent.plugins.health.explain import finding_of
 from agent.plugins.health.lines import Xid, parse_line
@@ -427,10 +427,13 @@ def stored_claim(claim):
     list(claim_holds({claim.uid: claim}, [], (GPU,)))
 
 
-@stored(DraJournal, {"boot": "b", "gpus": {"a": {"instances": [["1g.5gb", 0, 1]], "time_slice": 3}}})
+@stored(
+    DraJournal,
+    {"epoch": {"boot_id": "b"}, "gpus": {"a": {"instances": [[["1g.5gb", 0, 1], "uid"]], "time_slice": 3}}},
+)
 def stored_dra_journal(journal):
     for changes in journal.gpus.values():
-        assert all(place.overlaps(place) for place in changes.instances)
+        assert all(made.place.overlaps(made.place) for made in changes.instances)
 
 
 _MPS = {"defaultActiveThreadPercentage": 50, "defaultPerDevicePinnedMemoryLimit": {"0": "1.5Gi"}}

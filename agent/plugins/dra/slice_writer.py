@@ -1,0 +1,125 @@
+"""Brings the stored ResourceSlices to given specs, with as few writes as the scheduler allows."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from agent.kube.api import Api, Json, Target
+from agent.log import Log
+from agent.model.node import NodeView
+from agent.model.roles import DRA_DRIVER
+from agent.plugins.dra.dialect import narrowed
+from agent.plugins.dra.slices import Dialect, fields_of
+
+_MAX_NODE_NAME = 200
+
+log = Log("dra")
+
+
+class SliceWriter:
+    def __init__(self, api: Api, version: str) -> None:
+        self.stored: Mapping[str, Json] | None = None
+        """By name, as the watch or the last write has shown them. None while that is unknown."""
+        self._api = api
+        self.version = version
+        self._normalised: dict[str, tuple[Json, Json]] = {}
+        """By name, a spec as it was sent and as it was stored. A webhook's edit must not start a fight."""
+
+    def empty_slice(self, node: NodeView) -> Json:
+        return self._body(node, _name(node, "probe"), {}, generation=1, count=1)
+
+    async def write(self, node: NodeView, by_key: dict[str, Json], dialect: Dialect) -> Dialect:
+        """Stops early, and returns another dialect, if the server drops fields. Raises ApiError."""
+        specs, stored = {_name(node, key): spec for key, spec in by_key.items()}, self.stored or {}
+        pools = [found["spec"]["pool"] for found in stored.values()]
+        generation = max((pool["generation"] for pool in pools), default=0)
+        changed = [
+            name for name in specs if name not in stored or not self._has(stored[name], specs[name], node)
+        ]
+        whole = stored.keys() == specs.keys() and all(
+            (pool["generation"], pool["resourceSliceCount"]) == (generation, len(specs)) for pool in pools
+        )
+        if not whole or len(changed) > 1:  # the scheduler must not mix old and new
+            generation, changed = generation + 1, list(specs)
+
+        for name in stored.keys() - specs.keys():
+            await self._api.call("delete", self.target(name))
+            self._note(name, None)
+        for name in changed:
+            body = self._body(node, name, specs[name], generation, len(specs))
+            if old := stored.get(name):
+                body["metadata"] = old["metadata"] | body["metadata"]
+                _keep_taint_times(body["spec"], old["spec"])
+            reply = await self._api.call(
+                "update" if old else "create", self.target(name if old else ""), body
+            )
+            self._note(name, reply)
+            self._normalised[name] = (_content(body["spec"]), _content(reply["spec"]))
+            if (kept := narrowed(dialect, body["spec"], reply["spec"])) != dialect:
+                return kept
+        if changed:
+            count = sum(len(spec.get("devices", ())) for spec in specs.values())
+            log.info("Published", devices=count, slices=len(specs), generation=generation)
+        return dialect
+
+    def _note(self, name: str, found: Json | None) -> None:
+        if self.stored is not None:
+            self.stored = {key: value for key, value in {**self.stored, name: found}.items() if value}
+
+    def _has(self, found: Json, spec: Json, node: NodeView) -> bool:
+        owners = [owner.get("uid") for owner in found["metadata"].get("ownerReferences") or ()]
+        pair = (spec, _content(found["spec"]))
+        return owners == [node.uid] and (
+            pair[0] == pair[1] or self._normalised.get(found["metadata"]["name"]) == pair
+        )
+
+    def target(self, name: str = "") -> Target:
+        return Target("resourceslices", name, group_version=self.version)
+
+    def _body(self, node: NodeView, name: str, spec: Json, generation: int, count: int) -> Json:
+        owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid, "controller": True}
+        pool = {"name": node.name, "generation": generation, "resourceSliceCount": count}
+        return {
+            "apiVersion": self.version,
+            "kind": "ResourceSlice",
+            "metadata": {"name": name, "ownerReferences": [owner]},
+            "spec": {"driver": DRA_DRIVER, "nodeName": node.name, "pool": pool, **spec},
+        }
+
+
+def _name(node: NodeView, key: str) -> str:
+    prefix = node.name
+    if len(prefix) > _MAX_NODE_NAME:
+        prefix = prefix[:_MAX_NODE_NAME].rstrip(".-") + "-" + sha256(prefix.encode()).hexdigest()[:8]
+    return f"{prefix}-{DRA_DRIVER}-{key}"
+
+
+def _content(spec: Json) -> Json:
+    """What `render_slices` decides."""
+
+    def timeless(device: Json) -> Json:
+        if not (taints := fields_of(device).get("taints")):
+            return device
+        bare = {
+            "taints": [{key: value for key, value in taint.items() if key != "timeAdded"} for taint in taints]
+        }
+        return device | ({"basic": device["basic"] | bare} if "basic" in device else bare)
+
+    content = {
+        "sharedCounters": spec.get("sharedCounters"),
+        "devices": list(map(timeless, spec.get("devices") or ())),
+    }
+    return {key: value for key, value in content.items() if value}
+
+
+def _keep_taint_times(spec: Json, before: Json) -> None:
+    def taints(of: Json) -> dict[tuple[str, str, str], Json]:
+        return {
+            (device["name"], taint["key"], taint.get("value", "")): taint
+            for device in of.get("devices") or ()
+            for taint in fields_of(device).get("taints") or ()
+        }
+
+    old = taints(before)
+    for key, taint in taints(spec).items():
+        if added := old.get(key, {}).get("timeAdded"):
+            taint["timeAdded"] = added
