@@ -33,7 +33,7 @@ from agent.services.node.follow import follow_node
 from agent.services.node.requests import follow_requests
 from agent.services.node.status import NodeStatus
 from agent.services.node.writer import NodeWriter
-from agent.services.rivals import watch_rivals
+from agent.services.rivals import watch_dra_driver, watch_rivals
 from agent.services.runtime.probe import follow_runtime
 from agent.state.plugins import Phase
 from agent.state.shared import State
@@ -89,6 +89,7 @@ async def _serve_node(state: State, host: Host, configuration: Configuration) ->
                 start("handover", Handover(state, host, ledger).run)
                 start("mps", MpsManager(state, host, driver.nvml).run)
                 start("takeover", partial(watch_rivals, state, host))
+                start("dra takeover", partial(watch_dra_driver, state, host))
                 start("injection", partial(keep_deliverable, state, host))
                 for plugin in _enabled_plugins(state):
                     tasks.start_soon(

@@ -24,3 +24,7 @@ def registration_directory(host: Host, settings: KubeletSettings) -> Path | None
     """Where the agent itself finds it, if it exists."""
     resolved = host.resolve(posixpath.dirname(registration_socket(host, settings)))
     return host.local(resolved) if resolved else None
+
+
+def plugin_registry(host: Host, settings: KubeletSettings) -> HostPath:
+    return kubelet_path(host, settings, "plugins_registry")

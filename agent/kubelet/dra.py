@@ -1,8 +1,7 @@
 """The kubelet's DRA APIs in all their versions, translated to and from the agent's own types."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager
 from time import time
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 import anyio
 from grpclib.server import Stream
 
-from agent.kubelet.sockets import CallError, connect
 from agent.kubelet.wire import (
     dra_health_v1_grpc,
     dra_health_v1_pb2,
@@ -22,14 +20,13 @@ from agent.kubelet.wire import (
     dra_v1beta1_pb2,
 )
 from agent.kubelet.wire import plugin_registration_pb2 as registry
-from agent.kubelet.wire.plugin_registration_grpc import RegistrationBase, RegistrationStub
+from agent.kubelet.wire.plugin_registration_grpc import RegistrationBase
 from agent.log import Log
 from agent.model.node import Subject
 from agent.model.roles import DRA_DRIVER
 
 _KIND = "DRAPlugin"
 _VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
-_INFO_SECONDS = 2
 _MAX_MESSAGE = 1024
 
 log = Log("kubelet")
@@ -89,15 +86,6 @@ class Registration(RegistrationBase):
         if status := await stream.recv_message():
             self._on_status(None if status.plugin_registered else status.error or "no reason given")
         await stream.send_message(registry.RegistrationStatusResponse())
-
-
-async def serves_our_driver(socket: Path) -> bool:
-    """Whether a live plugin introduces itself there under our name."""
-    with suppress(CallError):
-        async with connect(socket, _INFO_SECONDS) as channel:
-            info = await RegistrationStub(channel).GetInfo(registry.InfoRequest())
-        return (info.type, info.name) == (_KIND, DRA_DRIVER)
-    return False
 
 
 class _Claims:

@@ -1,4 +1,4 @@
-"""Other device plugins for the same GPUs. Of two that register one name, the kubelet obeys a mix of both.
+"""Other plugins for the same GPUs. Of two that register one name, the kubelet obeys a mix of both.
 
 They are told by their sockets' names. Asking one for its devices would take health events from it.
 """
@@ -11,15 +11,17 @@ from pathlib import Path
 
 import anyio
 
-from agent.host.kubelet import registration_directory, registration_socket
+from agent.host.kubelet import plugin_registry, registration_directory, registration_socket
 from agent.host.notify import watch_directory
 from agent.host.tree import Host
 from agent.kubelet.device_plugin import register
 from agent.kubelet.sockets import CallError, is_served
 from agent.log import Log
 from agent.model.findings import GpuApi
+from agent.model.paths import HostPath
+from agent.model.problems.dra import DRA_TAKEN
 from agent.model.problems.validation import OTHER_PLUGIN_SERVES
-from agent.model.roles import GPU_RESOURCE
+from agent.model.roles import DRA_DRIVER, GPU_RESOURCE
 from agent.state.plugins import Phase, Plugins, PluginStatus
 from agent.state.shared import State
 
@@ -33,7 +35,11 @@ _HAND_BACK_SECONDS = 1
 log = Log("takeover")
 
 
-class Rivals:
+class RegistryChanged:
+    """Something may have happened in the kubelet's registry of DRA drivers."""
+
+
+class _Lookout:
     def __init__(self, state: State, host: Host) -> None:
         self._state = state
         self._host = host
@@ -47,25 +53,33 @@ class Rivals:
     def present(self) -> bool:
         return bool(self._serving)
 
+    def knock(self, directory: Path | None, names: Iterable[str]) -> None:
+        delay, now = self._state.settings.current.kubelet.takeover_delay, anyio.current_time()
+        before, self._files = self._files, [directory / name for name in sorted(names)] if directory else []
+        if serving := list(filter(is_served, self._files)):
+            self._serving, self._last_seen = serving, now
+        elif now - self._last_seen >= delay:  # it is not just restarting
+            self._serving = []
+        # A file that has been replaced looks the same, but `watch_directory` calls again soon enough.
+        self.patience = _POLL_SECONDS if self._serving else _LISTEN_SECONDS if self._files != before else None
+
+
+class Rivals(_Lookout):
+    """Device plugins."""
+
     def directory(self) -> Path | None:
         return registration_directory(self._host, self._state.settings.current.kubelet)
 
     def look(self) -> None:
-        settings, now = self._state.settings.current.kubelet, anyio.current_time()
-        directory, kubelet = self.directory(), registration_socket(self._host, settings)
+        settings = self._state.settings.current.kubelet
+        kubelet = registration_socket(self._host, settings)
         names = {
             name
             for pattern in settings.rival_sockets
             for name in self._host.names(posixpath.dirname(kubelet), pattern)
             if name != posixpath.basename(kubelet) and not name.startswith("gpu-node-agent-")
         }
-        before, self._files = self._files, [directory / name for name in sorted(names)] if directory else []
-        if serving := list(filter(is_served, self._files)):
-            self._serving, self._last_seen = serving, now
-        elif now - self._last_seen >= settings.takeover_delay:  # it is not just restarting
-            self._serving = []
-        # A file that has been replaced looks the same, but `watch_directory` calls again soon enough.
-        self.patience = _POLL_SECONDS if self._serving else _LISTEN_SECONDS if self._files != before else None
+        self.knock(self.directory(), names)
 
     def tell(self) -> None:
         sockets = ", ".join(path.name for path in self._serving)
@@ -108,6 +122,25 @@ async def watch_rivals(state: State, host: Host) -> None:
                     rivals.tell()
                     await changes.wait(rivals.patience)
                 tasks.cancel_scope.cancel()
+
+
+async def watch_dra_driver(state: State, host: Host) -> None:
+    """NVIDIA's offers every GPU, so neither of our APIs may while it runs."""
+
+    def registry() -> HostPath:
+        return plugin_registry(host, state.settings.current.kubelet)
+
+    def directory() -> Path | None:
+        return host.local(resolved) if (resolved := host.resolve(registry())) else None
+
+    lookout, wake = _Lookout(state, host), partial(state.bus.publish, RegistryChanged())
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(partial(watch_directory, directory, wake, suffix=".sock"))
+        with state.bus.subscribe(RegistryChanged) as changes:
+            while True:
+                lookout.knock(directory(), host.names(registry(), f"{DRA_DRIVER}*.sock"))
+                state.findings.report("takeover/dra", [DRA_TAKEN.found()] if lookout.present else [])
+                await changes.wait(lookout.patience)
 
 
 def _resource_of(socket: str) -> str | None:

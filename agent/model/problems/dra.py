@@ -18,11 +18,10 @@ DRA_NEEDS_CDI = Problem(
 )
 DRA_TAKEN = Problem(
     "dra-taken",
-    Severity.WARNING,
-    "Another DRA driver serves gpu.nvidia.com on this node, so the agent waits.",
-    "Take NVIDIA's DRA driver off this node. Its pods keep running.",
+    Severity.INFO,
+    "Another DRA driver serves this node's GPUs as gpu.nvidia.com, so the agent waits.",
+    "Take NVIDIA's DRA driver off this node. The agent then takes over, and running pods are left alone.",
     withholds=True,
-    api=GpuApi.DRA,
 )
 DRA_HAS_NO_GPUS = Problem(
     "dra-has-no-gpus",

@@ -3,20 +3,20 @@
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import anyio
 
-from agent.host.kubelet import kubelet_path
+from agent.host.kubelet import plugin_registry
 from agent.host.writer import HostWriter
-from agent.kubelet.dra import Registration, serves_our_driver
+from agent.kubelet.dra import Registration
 from agent.kubelet.sockets import serve
 from agent.model import problems
 from agent.model.backoff import Backoff
 from agent.model.paths import HostPath, under
 from agent.model.roles import DRA_DRIVER
 from agent.plugin import Context
+from agent.services.rivals import RegistryChanged
 from agent.settings.dra import DraSettings
 from agent.state.bus import Cell
 
@@ -25,29 +25,9 @@ _SOCKET = "gpu-node-agent-dra.sock"
 _UNHEARD_SECONDS = 10
 
 
-class RegistryChanged:
-    """Something may have happened in the kubelet's registry."""
-
-
 @dataclass(frozen=True, slots=True)
 class Registered:
     accepted: bool = False
-
-
-def registry(context: Context[DraSettings]) -> HostPath:
-    return kubelet_path(context.host, context.state.settings.current.kubelet, "plugins_registry")
-
-
-def local_registry(context: Context[DraSettings]) -> Path | None:
-    resolved = context.host.resolve(registry(context))
-    return context.host.local(resolved) if resolved else None
-
-
-async def find_rival(context: Context[DraSettings]) -> HostPath | None:
-    for name in context.host.names(registry(context), f"{DRA_DRIVER}*.sock"):
-        if (directory := local_registry(context)) and await serves_our_driver(directory / name):
-            return under(registry(context), name)
-    return None
 
 
 class Endpoint:
@@ -64,16 +44,14 @@ class Endpoint:
                 try:
                     await self._serve_once(retry)
                 except OSError as error:
-                    self._trouble(
-                        f"Cannot make a socket in {registry(self._context)}: {error.strerror or error}."
-                    )
+                    self._trouble(f"Cannot make a socket in {self._registry()}: {error.strerror or error}.")
                     await anyio.sleep(retry.next())
         finally:
             self._trouble(None)
 
     async def _serve_once(self, retry: Backoff) -> None:
         """Returns when the sockets have to be made anew."""
-        context, directory = self._context, registry(self._context)
+        context, directory = self._context, self._registry()
         with context.bus.subscribe(RegistryChanged) as changes:
             await changes.wait()
             if not context.host.resolve(directory):  # it is the kubelet's to make
@@ -100,6 +78,9 @@ class Endpoint:
         if self._refusal is None:
             retry.reset()
         await anyio.sleep(retry.next())
+
+    def _registry(self) -> HostPath:
+        return plugin_registry(self._context.host, self._context.state.settings.current.kubelet)
 
     def _on_status(self, refusal: str | None) -> None:
         self._refusal = refusal

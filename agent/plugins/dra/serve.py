@@ -5,7 +5,6 @@ from functools import partial
 
 import anyio
 
-from agent.host.notify import watch_directory
 from agent.kubelet.dra import dra_services
 from agent.model import problems
 from agent.model.coordination import Coordination
@@ -18,7 +17,7 @@ from agent.plugin import Context, Snapshot
 from agent.plugins.dra.catalog import Catalog
 from agent.plugins.dra.cluster import Cluster
 from agent.plugins.dra.desk import Desk
-from agent.plugins.dra.endpoint import Endpoint, Registered, RegistryChanged, find_rival, local_registry
+from agent.plugins.dra.endpoint import Endpoint, Registered
 from agent.plugins.dra.hardware import Hardware
 from agent.plugins.dra.health import watch_health
 from agent.plugins.dra.pool import Pool, Published
@@ -27,6 +26,7 @@ from agent.plugins.dra.sweep import Sweeper
 from agent.services.injection.strategy import cdi_objection
 from agent.settings.core import Settings
 from agent.settings.dra import DraSettings
+from agent.state.board import Findings
 from agent.state.plugins import Phase
 
 _PAUSED_BY = "dra-driver"
@@ -46,26 +46,19 @@ async def serve_claims(context: Context[DraSettings]) -> None:
         ):
             await changes.wait()
 
-    async with anyio.create_task_group() as tasks:
-        wake = partial(context.bus.publish, RegistryChanged())
-        tasks.start_soon(partial(watch_directory, partial(local_registry, context), wake, suffix=".sock"))
-        while True:
-            await _until_rival(context, there=False)
-            async with anyio.create_task_group() as serving:
-                serving.start_soon(_serve, context, node)
-                await _until_rival(context, there=True)
-                serving.cancel_scope.cancel()
-            context.serving(())
+    while True:
+        await _until_rival(context, there=False)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_serve, context, node)
+            await _until_rival(context, there=True)
+            tasks.cancel_scope.cancel()
+        context.serving(())
 
 
 async def _until_rival(context: Context[DraSettings], *, there: bool) -> None:
-    with context.bus.subscribe(RegistryChanged) as changes:
-        while True:
-            await changes.wait(None if there else 1)  # one that is killed leaves its socket
-            rival = await find_rival(context)
-            context.report([DRA_TAKEN.found(evidence=[f"{rival} answers"])] if rival else [], topic="rival")
-            if bool(rival) == there:
-                return
+    with context.bus.subscribe(Findings) as changes:
+        while any(finding.code == DRA_TAKEN.code for finding in context.state.findings.current.all) != there:
+            await changes.wait()
 
 
 async def _serve(context: Context[DraSettings], node: str) -> None:

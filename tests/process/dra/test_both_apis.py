@@ -3,8 +3,10 @@
 import pytest
 from grpclib.exceptions import GRPCError
 
+from agent.kubelet.dra import Registration
+from agent.kubelet.sockets import serve
 from tests.process.dra.rig import SPLIT
-from tests.process.sharing.support import finds
+from tests.process.sharing.support import ever_healthy, finds
 
 
 async def test_a_gpu_changes_hands_once_it_is_free(rig):
@@ -64,3 +66,15 @@ def test_a_mig_device_cannot_be_given_to_one_api(gpu_agent):
     done = gpu_agent("run", "--set=dra.enabled=true", "--set=dra.devices=0:1")
     assert done.returncode == 2
     assert "Name its GPU" in done.stderr
+
+
+async def test_the_device_plugin_waits_for_nvidias_dra_driver_and_for_its_pods(rig):
+    claim = rig.api.dra.add_claim(rig.names[0], pods=["theirs"])
+    rig.kubelet.dra.prepared[claim.uid] = claim
+    async with serve(rig.kubelet.dra.registry / "gpu.nvidia.com-reg.sock", Registration("/none.sock", print)):
+        await rig.start("--set=dra.enabled=false", "--set=kubelet.takeoverDelay=0", registers=False)
+        await rig.api.reports("DraTaken")
+        assert not ever_healthy(rig.kubelet, "nvidia.com/gpu")
+    assert await rig.kubelet.offered(1) == rig.uuids[1:]
+    del rig.kubelet.dra.prepared[claim.uid]
+    await rig.kubelet.offered(2)

@@ -189,7 +189,7 @@ async def test_it_waits_for_nvidias_driver_and_takes_over_its_claims(rig):
     spec.write_text("kind: k8s.gpu.nvidia.com/claim")
     rival = rig.kubelet.dra.registry / "gpu.nvidia.com-reg.sock"
     async with serve(rival, Registration("/var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock", print)):
-        await rig.start(ALONE, registers=False)
+        await rig.start(ALONE, "--set=kubelet.takeoverDelay=0", registers=False)
         await rig.api.reports("DraTaken")
         await rig.holders("pod default/theirs")
         assert not rig.slice_writes()
