@@ -3,6 +3,7 @@
 import argparse
 import os
 import secrets
+import signal
 import subprocess
 import sys
 
@@ -29,4 +30,6 @@ print(f"Seed {options.seed}, {options.faults} faults. Starting the node.", flush
 run(LAB / "install-tools")
 with running_node(ALPHA_GATES) as node, stage.staged(node):
     command = stage.command(seed=options.seed, count=options.faults, only=options.only, keep=options.keep)
-    sys.exit(subprocess.run([LAB / "node", "exec", node.state, *command], cwd=ROOT).returncode)
+    # Ctrl-C ends the campaign, which prints its summary. The node must still be taken down.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.exit(bool(subprocess.run([LAB / "node", "exec", node.state, *command], cwd=ROOT).returncode))

@@ -41,6 +41,8 @@ def run_campaign(seed, count, only, keep):
                 replay = f"--seed {seed} --faults {step}" + "".join(f" --only {each}" for each in only)
                 print(evidence.report(world, violations, replay, Path(keep, f"seed-{seed}-step-{step}")))
                 _start_afresh(world)
+    except KeyboardInterrupt:
+        print("Interrupted.")
     finally:
         _summarise(seed, seconds, failed, world.tally)
     return len(failed)

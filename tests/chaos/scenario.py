@@ -82,6 +82,7 @@ def chart_values():
         "config": {"map": configs, "default": FIRST_CONFIG},
         "mig": {"config": {"version": "v1", "mig-configs": layouts}},
         "mps": {"enabled": True},
+        "livenessProbe": {"failureThreshold": 30},  # the agent is down more often than any should be
     }
 
 
