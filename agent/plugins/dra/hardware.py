@@ -32,7 +32,7 @@ class Hardware:
         self._context = context
         self._claims = context.state.claims
         self._journal = Journal(context.host, self._claims.current, context.state.findings.report)
-        self._locks = defaultdict[str, anyio.Lock](anyio.Lock)
+        self._locks = defaultdict[str, anyio.Lock](lambda: anyio.Lock(fast_acquire=True))
         self._released: list[Claim] = []
         self._stuck: set[str] = set()
 

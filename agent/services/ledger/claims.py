@@ -1,5 +1,6 @@
 """The checkpoint of claims: a file for each, so that damage and the cost of a write stay with one."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +33,7 @@ class ClaimBook:
         loaded = [self._store(name.removesuffix(".json")).load() for name in host.names(_DIRECTORY, "*.json")]
         self._damaged = None in loaded
         self._dropped: dict[str, float] = {}
+        self._unsaved: set[str] = set()
         cell.set(Claims({claim.uid: claim for claim in loaded if claim}, host.text(BOOT_ID)))
 
     @property
@@ -39,9 +41,15 @@ class ClaimBook:
         return self._damaged and not self._cell.current.complete
 
     def put(self, claim: Claim) -> None:
+        """One that is not ready is written once the caller waits for anything. Most never do."""
         claims = self._cell.current
         if claims.by_uid.get(claim.uid) != claim:
-            self._store(claim.uid).save(claim)
+            if claim.ready:
+                self._unsaved.discard(claim.uid)
+                self._store(claim.uid).save(claim)
+            else:
+                self._unsaved.add(claim.uid)
+                asyncio.get_running_loop().call_soon(self._save_unsaved)
             self._cell.set(replace(claims, by_uid={**claims.by_uid, claim.uid: claim}))
 
     def has_just_ended(self, uid: str) -> bool:
@@ -59,6 +67,11 @@ class ClaimBook:
 
     def confirm(self) -> None:
         self._cell.set(replace(self._cell.current, complete=True))
+
+    def _save_unsaved(self) -> None:
+        while self._unsaved:
+            if claim := self._cell.current.by_uid.get(self._unsaved.pop()):
+                self._store(claim.uid).save(claim)
 
     def _store(self, uid: str) -> Store[Claim]:
         # Findings are kept by topic, and claims come and go. The last write speaks for the directory.
