@@ -43,7 +43,7 @@ chaos: $(VENV)/.dev ## Run a seeded campaign of faults there; ARGS='--seed 7 --f
 hardware-test: $(VENV)/.dev ## Run read-only checks on this machine's GPUs; skips if it has none
 	$(BIN)/pytest tests/hardware $(ARGS)
 
-bench: $(VENV)/.dev ## Measure start-up, memory and admission latency
+bench: $(VENV)/.dev ## Measure speed and footprint; PEERS=DIR adds NVIDIA's programs
 	$(BIN)/python -m tests.bench $(ARGS)
 
 fleet: $(VENV)/.dev ## Count what 500 agents ask of a real API server (needs root and Debian)

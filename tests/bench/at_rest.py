@@ -14,7 +14,7 @@ from tests.bench.control_plane import control_plane
 from tests.bench.processes import cpu_seconds, pss_mib
 from tests.bench.rig import agent_on, is_validated, pids_of
 
-SETTLE_SECONDS, SECONDS = 12, 60  # the latter is a multiple of each period of either side
+SETTLE_SECONDS, SECONDS = 6, 60  # the latter is a multiple of each period of either side
 DEFAULT, EVERY = "default plugins", "every plugin on"
 FLAGS = {DEFAULT: (), EVERY: ("--set=dra.enabled=true", "--set=dra.devices=4,5,6,7")}
 

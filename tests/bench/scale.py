@@ -19,7 +19,7 @@ from tests.process.sharing.support import sharing
 
 GPUS, USUAL, FACTOR = 8, 48, 10
 PODS_FOR_EACH_PROCESS = 6
-ROUNDS = 5
+ROUNDS = 3
 AFTERMATH_SECONDS = 1  # for all that a change sets off
 _direct = build_opener(ProxyHandler({}))
 

@@ -8,11 +8,12 @@ from time import perf_counter
 
 import anyio
 
-from agent.sim.demo.process import AgentProcess
 from tests.bench.result import Result
-from tests.bench.rig import AS_IN_THE_IMAGE, bare_node, pids_of
+from tests.bench.rig import agent_on, bare_node, pids_of
 
 GPUS, PARTS = 8, 7
+# On 56 devices it would go on into the scrapes, and its child would be counted.
+NO_CUDA_CHECK = {"GPU_AGENT_VALIDATOR__CUDA": "false"}
 BATCHES, BATCH = 10, 1000
 
 
@@ -20,9 +21,7 @@ async def measure():
     layout = dict.fromkeys(range(GPUS), ("1g.10gb",) * PARTS)
     async with (
         bare_node(GPUS, mig=layout) as (node, kubelet),
-        AgentProcess(
-            node.root, env=AS_IN_THE_IMAGE | {"MIG_STRATEGY": "single", "NODE_NAME": "gpu-node"}
-        ) as agent,
+        agent_on(node, env={"MIG_STRATEGY": "single", "NODE_NAME": "gpu-node"} | NO_CUDA_CHECK) as agent,
     ):
         await kubelet.offered(GPUS * PARTS)
         for gpu in node.gpus:
