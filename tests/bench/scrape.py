@@ -32,6 +32,7 @@ async def measure():
         address, times, sizes = (await agent.url()).removeprefix("http://"), [], []
         for count in (10, *[BATCH] * BATCHES):
             times += await anyio.to_thread.run_sync(_scrape, address, count)
+            await anyio.sleep(0.2)  # until it has let go of the last reply
             sizes.append(sum(map(_own_mib, pids_of(agent))))
     yield Result(f"Scrape, {GPUS * PARTS} MIG devices, {len(scrape.series)} series", times, "ms", target=10)
     # A leak shows in every batch. The heap's high-water mark moves in only one or two.
