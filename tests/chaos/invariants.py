@@ -147,7 +147,7 @@ def _layout_state(cluster):
 
 def _layout_agrees(machine, cluster, intent):
     state, reason = _layout_state(cluster)
-    changing = to_change(machine, intent.layout) - intent.unreadable
+    changing = to_change(machine, intent.layout)
     if intent.half_made or (state == "failed" and intent.layout_may_fail):
         return
     if state == "pending" and changing:
@@ -156,7 +156,7 @@ def _layout_agrees(machine, cluster, intent):
         named = [each for index in changing for each in machine.holders(index) if each.pod in reason]
         if named or (changing & with_mps and "MPS" in reason):
             return
-    if changing or state != "success" or not reason.startswith(f"The GPUs have {intent.layout}."):
+    if changing - intent.unreadable or state != "success" or not reason.startswith(f"The GPUs have {intent.layout}."):
         yield f"GPUs {sorted(changing)} lack the layout {intent.layout}, and the Node says {state}: {reason}"
 
 
