@@ -158,9 +158,14 @@ def fatal_xid(world, random):
     world.sim.xid(index, code, via=via)
 
     def reset():
-        world.drain(container.pod for container in world.look().holders(index))
+        # With no hold, the GPU can be well again a moment before its instances are seen to be gone.
+        split = bool(world.look().gpus[index].mig)
+        waiting = [name for name in world.asking_for(MIG) if split and not world.containers_of(name)]
+        world.drain([*waiting, *(container.pod for container in world.machine.holders(index))])
         world.sim.reset_gpu(index)
         world.intent.broken.remove(index)
+        if split:
+            world.settle()
 
     _lasting(world, random, "xid", reset)
 
