@@ -73,8 +73,8 @@ class Fleet:
             await self.settle(wave)
 
     async def settle(self, members=()):
-        with anyio.fail_after(PATIENCE_SECONDS):
-            for member in members or self.members:
+        for member in members or self.members:
+            with anyio.fail_after(PATIENCE_SECONDS, reason=f"{member.settings.node_name} does not settle"):
                 while not member.settled:  # noqa: ASYNC110
                     await anyio.sleep(0.2)
 
@@ -128,6 +128,6 @@ async def main(state, count):
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)  # each finding would be logged
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     anyio.run(main, Path(sys.argv[1]), int(sys.argv[2]))
