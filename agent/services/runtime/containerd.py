@@ -35,7 +35,8 @@ def read_containerd(
         for number, name in _TABLES.items():
             if (table := dig(document, "plugins", name)) is None:
                 continue
-            if own and min(own, 3) != number:
+            # containerd 2 converts a config up to its own version, and keeps a table that is already there.
+            if own and (number < min(own, 3) or (number > own and is_old)):
                 ignored += _in_wrong_table(reader, distribution, path, table, name, own)
                 continue
             before = _about_gpus(cri)

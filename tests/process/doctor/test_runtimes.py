@@ -76,6 +76,14 @@ async def test_a_table_of_another_config_version_has_no_effect(node, files, head
     assert f"Move them under [{NEW if head else 'plugins.' + json.dumps('cri')}]" in diagnosis.findings[0].fix
 
 
+async def test_containerd_2_reads_its_own_table_in_an_older_config(node, files):
+    node.write({CONFIG: f"version = 2\n[{NEW}]\nenable_cdi = true"})
+    async with containerd(node.root, "v2.0.4", enableCDI=True):
+        assert codes(await files(node, CDI)) == ""
+    async with containerd(node.root, "v1.7.27", enableCDI=False):
+        assert codes(await files(node, CDI)) == "runtime-config-ignored!"
+
+
 async def test_containerd_itself_tells_that_it_has_not_read_an_edit(node, files):
     node.set_runtime(Choices(nvidia="default", cdi=True))
     async with containerd(node.root, "v1.7.27", enableCDI=False):
