@@ -113,7 +113,9 @@ def _newer_files(facts: Facts, setup: Setup) -> Iterator[str]:
     """An edit of a file that has nothing on GPUs is none of our business."""
     processes = facts.processes
     starts = list(filter(None, map(processes.started, processes.named(_DAEMONS[setup.distribution.engine]))))
-    for path in dict.fromkeys(filter(None, (*setup.files, setup.distribution.template))) if starts else ():
+    # MicroK8s writes its config in the very process that then becomes containerd.
+    edited = [path for path in (*setup.files, setup.distribution.template) if path not in setup.generated]
+    for path in dict.fromkeys(filter(None, edited)) if starts else ():
         entry = facts.host.entry(path)
         changed = entry.version[1] / 1e9 if entry else 0
         if changed > max(starts) + _CLOCK_SLACK_SECONDS and re.search("nvidia|cdi", facts.host.text(path)):
@@ -145,10 +147,15 @@ def missing_binaries(facts: Facts) -> Results:
 
 def _without_binary(facts: Facts, setup: Setup) -> dict[str, Setting]:
     def exists(program: str) -> bool:
-        facts.reader.asked += (places := [posixpath.join(directory, program) for directory in _PATH])
+        places = [posixpath.join(directory, program) for directory in (*setup.distribution.programs, *_PATH)]
+        facts.reader.asked += places
         return any(map(facts.host.resolve, places))
 
-    return {name: program for name, program in setup.nvidia_handlers.items() if not exists(program.value)}
+    def is_meant(name: str) -> bool:
+        return name != setup.distribution.stock_handler or name == setup.default_name or facts.needs_toolkit
+
+    handlers = setup.nvidia_handlers.items()
+    return {name: program for name, program in handlers if is_meant(name) and not exists(program.value)}
 
 
 def toolkit_root(facts: Facts) -> Results:

@@ -17,6 +17,10 @@ class Distribution:
     """The file to edit, if `config` is written anew at each start."""
     own_settings: str | None = None
     """The settings of k3s and RKE2, which choose the default runtime and can move `config`."""
+    programs: tuple[str, ...] = ()
+    """Directories that it adds to the runtime's PATH."""
+    stock_handler: str | None = None
+    """A handler for NVIDIA's runtime that it defines whether or not that is installed."""
 
 
 def _rancher(name: str, restart: str) -> Distribution:
@@ -69,6 +73,8 @@ DISTRIBUTIONS = (
         ("/var/snap/microk8s/common/run/containerd.sock",),
         "`snap restart microk8s.daemon-containerd`",
         template="/var/snap/microk8s/current/args/containerd-template.toml",
+        programs=("/snap/microk8s/current/usr/bin",),
+        stock_handler="nvidia-container-runtime",
     ),
     Distribution(
         "Talos",

@@ -102,6 +102,18 @@ async def test_a_file_older_than_the_runtime_is_in_force(node, files):
     assert codes(await files(node)) == ""
 
 
+async def test_microk8s_as_it_is_installed_has_no_fault(node, files):
+    args, name = "/var/snap/microk8s/current/args", "nvidia-container-runtime"
+    stock = f'version = 2\n[{OLD}.containerd.runtimes.{name}.options]\nBinaryName = "{name}"\n'
+    node.add_daemon("containerd")
+    node.write({f"{args}/containerd.toml": stock, "/usr/bin/sh": ""})
+    assert codes(await files(node)) == ""
+    node.write({f"{args}/containerd.toml": f'{stock}[{OLD}.containerd]\ndefault_runtime_name = "{name}"'})
+    assert codes(await files(node)) == "runtime-binary-missing!"
+    node.write({f"/snap/microk8s/current/usr/bin/{name}": "", f"{args}/containerd-template.toml": stock})
+    assert codes(await files(node)) == "runtime-not-restarted gpus-leak"
+
+
 async def test_the_runtime_that_answers_decides_whose_files_count(node, files):
     apply(node, "leak", "k3s")
     node.write({CONFIG: "version = 2", "/etc/docker/daemon.json": '{"default-runtime": "nvidia"}'})
