@@ -166,6 +166,12 @@ async def test_holders_are_a_fault_only_when_the_driver_is_to_go(node, look, api
     assert codes(await look(node, nvml=False)) == "driver-version-mismatch! driver-in-use!"
 
 
+async def test_nobody_is_told_to_kill_init(node, look):
+    node.write({"/proc/1/comm": "systemd\n", "/proc/1/maps": "7f00-7f10 rw-s 0 00:05 42 /dev/nvidia0\n"})
+    [finding] = (await look(node, nvml=False, unload=True)).findings
+    assert ("systemd (1)" in finding.message, "kill" in finding.fix) == (True, False)
+
+
 async def test_the_running_agent_gets_only_what_its_core_does_not_report(node, look, settings_of):
     flags = apply(node, "volume-mounts-refused").flags
     seen, settings, host = (
