@@ -133,6 +133,8 @@ class Workers:
         self.latency = Histogram(
             "gpu_agent_nvml_duration_seconds", "Time that the worker takes over a query."
         )
+        self.stderr: int | None = None
+        """A descriptor for new workers, in place of our own."""
         self._workers: list[Worker] = []
         self._spare: Worker | None = None
         self._guests: list[Worker] = []
@@ -210,6 +212,7 @@ class Workers:
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,  # stub libraries print banners
+                    stderr=self.stderr,
                 )
             except OSError as error:
                 ours.close()

@@ -1,5 +1,7 @@
 """One look at a node, with no running agent and no change to the host."""
 
+import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,6 +17,7 @@ from agent.model import problems
 from agent.model.findings import Finding, Severity
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.runtime import Runtime
+from agent.model.text import printable
 from agent.services.diagnosis import cluster, neighbours
 from agent.services.diagnosis.checks import Checked, run_checks
 from agent.services.diagnosis.details import detailed
@@ -33,6 +36,7 @@ DEADLINE_SECONDS = 30
 # Shares of the deadline. NVML's start gets three times as long as a call.
 _ONE_CALL, _NODE, _SURVEY, _CHECKS = 1 / 6, 0.25, 0.6, 0.85
 _HOLDERS_SECONDS = 0.5
+_STDERR_BYTES = 2**16
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +49,16 @@ class Diagnosis:
 
 
 async def survey(host: Host, settings: DriverSettings) -> Snapshot:
+    """For a command. A stuck worker outlives it, and must not keep its pipes, and so `kubectl exec`, open."""
     surveyor = Surveyor(host)
+    surveyor.workers.stderr = said = os.memfd_create("stderr")
     try:
         return await surveyor.survey(settings.model_copy(update={"prepare_node": False}))
     finally:
         await surveyor.close(1)
+        for line in os.pread(said, _STDERR_BYTES, 0).decode(errors="replace").splitlines():
+            print(printable(line), file=sys.stderr)
+        os.close(said)
 
 
 async def diagnose(

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 import shutil
 import stat
@@ -15,6 +16,7 @@ from agent.sim.breakages import apply
 from agent.sim.demo.process import clean_environment
 from agent.sim.runtimes import PACKAGED_TOOLKIT
 from tests.process.doctor.reading import codes, skipped
+from tests.process.sharing.support import eventually
 
 
 def test_a_user_breaks_a_node_and_follows_the_fix(node, gpu_agent):
@@ -69,6 +71,16 @@ def test_a_driver_that_hangs_is_a_finding_and_no_worker_is_left(make_node, docto
     assert (report["ok"], report["findings"][0]["code"]) == (False, "nvml-failed")
     node.clear_faults()
     assert node.clients() == []
+
+
+async def test_a_stuck_worker_cannot_keep_the_commands_output_open(node, look):
+    node.hang(call="nvmlDeviceGetUUID")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(look, node)
+        worker, *_ = await eventually(node.clients)
+        theirs = {os.readlink(f"/proc/{worker}/fd/{number}") for number in (1, 2)}
+        tasks.cancel_scope.cancel()
+    assert theirs == {"/dev/null", "/memfd:stderr (deleted)"}
 
 
 def test_bad_options_name_the_fix_and_overwrite_nothing(node, gpu_agent, tmp_path):
