@@ -26,6 +26,6 @@ if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if memory runs out, this goes and the agent stays
-    with open(int(sys.argv[1]), "r+b", buffering=0) as channel:
+    with suppress(ConnectionError), open(int(sys.argv[1]), "r+b", buffering=0) as channel:
         if channel.readline():
             channel.write(json.dumps({"result": attempt()}).encode() + b"\n")

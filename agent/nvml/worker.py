@@ -10,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 import pynvml
 
@@ -46,4 +47,5 @@ if __name__ == "__main__":
     channel = int(sys.argv[1])
     threading.Thread(target=exit_with_agent, args=(channel,), daemon=True).start()
     relay.open(int(sys.argv[2]))
-    serve(channel)
+    with suppress(ConnectionError):  # the agent went in the middle of a question
+        serve(channel)

@@ -1,5 +1,8 @@
+import os
 import shutil
+import socket
 import subprocess
+import sys
 
 import anyio
 import pytest
@@ -79,6 +82,17 @@ async def test_a_change_to_a_watched_path_wakes(tmp_path, watched, touched):
         assert not woken.is_set()
         (tmp_path / touched).write_text("x")
         await woken.wait()
+
+
+def test_a_child_whose_agent_has_gone_ends_in_silence():
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(b"[]\n")
+    with theirs:
+        command = [sys.executable, "-m", "agent.cuda.child", str(theirs.fileno())]
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, env=env, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs CUDA's ptxas")
