@@ -3,14 +3,17 @@
 import signal
 from dataclasses import dataclass
 from enum import Enum, auto
+from math import inf
 from pathlib import Path
 
 import anyio
 
 from agent.metrics import Histogram
-from agent.nvml.process import NvmlError, WorkerLostError, Workers
+from agent.nvml.process import NvmlError, Worker, WorkerLostError, Workers
 
 _EXIT_SECONDS = 5
+# CUDA spins while it waits for a kernel, so one that hangs waits for a CPU too.
+_MAX_STRETCH = 10
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
@@ -46,18 +49,48 @@ async def attempt_kernel(
         child = workers.spawn_guest("agent.cuda.child", env, latency)
     except NvmlError as error:
         return Attempt(Ending.PREVENTED, str(error))
+    attempt = Attempt(Ending.HUNG, f"a test kernel did not finish within {seconds:g} s")
+
+    async def end_when_overdue() -> None:
+        await overdue(Path(f"/proc/{child.process.pid}/schedstat"), seconds)
+        tasks.cancel_scope.cancel()
+
     try:
-        failure = await child.ask("kernel", seconds=seconds)
-    except WorkerLostError as error:
-        if error.hung:
-            return Attempt(Ending.HUNG, f"a test kernel did not finish within {seconds:g} s")
-        if (number := -(child.process.returncode or 0)) in _CRASHES:
-            return Attempt(Ending.ERROR, f"a test kernel's process crashed ({signal.strsignal(number)})")
-        return Attempt(Ending.PREVENTED, "its process was ended")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(end_when_overdue)
+            attempt = await _answer(child)
+            tasks.cancel_scope.cancel()
     finally:
         child.end()
     with anyio.move_on_after(_EXIT_SECONDS):  # or it would count as stuck, and as a holder
         await child.wait_gone()
+    return attempt
+
+
+async def overdue(schedstat: Path, seconds: float) -> None:
+    """Time spent waiting for a CPU does not count: the agent requests little, and a busy node gives no more."""
+    began = anyio.current_time()
+    while True:
+        allowed = min(seconds + _waited_for_cpu(schedstat), seconds * _MAX_STRETCH)
+        if anyio.current_time() >= began + allowed:
+            return
+        await anyio.sleep_until(began + allowed)
+
+
+def _waited_for_cpu(schedstat: Path) -> float:
+    try:
+        return int(schedstat.read_text().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
+async def _answer(child: Worker) -> Attempt:
+    try:
+        failure = await child.ask("kernel", seconds=inf)
+    except WorkerLostError:
+        if (number := -(child.process.returncode or 0)) in _CRASHES:
+            return Attempt(Ending.ERROR, f"a test kernel's process crashed ({signal.strsignal(number)})")
+        return Attempt(Ending.PREVENTED, "its process was ended")
     if failure is None:
         return Attempt(Ending.PASSED)
     endings = {"WrongResultError": Ending.WRONG_RESULT, "UnloadableError": Ending.NOT_MADE}
