@@ -68,8 +68,9 @@ class CudaChecks:
         with context.bus.subscribe(*_CHANGES) as changes:
             while True:
                 wait, now = inf, anyio.current_time()
-                if (driver := context.inventory.driver) and not self._why_not():
+                if (driver := context.inventory.driver) and context.settings.cuda:
                     self._forget_what_is_outdated(driver)
+                if driver and not self._why_not():
                     waiting = [
                         (self._turns[device.uuid].due - now, gpu, device)
                         for gpu, device in computing_devices(context.inventory.gpus)

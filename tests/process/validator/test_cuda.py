@@ -126,6 +126,9 @@ async def test_a_check_that_keeps_killing_the_agent_is_given_up(make_node):
         await eventually(lambda: not node.clients())
     async with start(node) as agent:
         assert "killed twice" in (await agent.status(kernels))["checks"][-1]["reason"]
+        node.clear_faults()
+        node.install_driver("570.133.20")
+        await outcomes(agent, "passed")
 
 
 async def test_a_mig_change_goes_ahead_and_each_new_device_is_checked(make_node, api):
