@@ -115,8 +115,9 @@ def in_use(facts: Facts, asked: str | None) -> Results:
     def each(attribute: str) -> list[str]:
         return list(dict.fromkeys(filter(None, (getattr(one, attribute) for one in holders.processes))))
 
+    pods = each("pod")
     # systemd keeps a copy of what logind has open, and lets go together with it.
-    pods, loose = each("pod"), [one for one in holders.processes if not (one.pod or one.service or one.pid == 1)]
+    loose = [one for one in holders.processes if not (one.pod or one.service or one.pid == 1)]
     steps = [
         f"delete pod {', '.join(pods)}" * bool(pods),
         f"run `systemctl stop {' '.join(each('service'))}`" * bool(each("service")),
