@@ -13,7 +13,7 @@ from agent.settings.upstream import ALIASES, Alias
 _ITS_OWN = needless("It concerned only NVIDIA's own container.")
 _OWN_FILE = "It names a file in NVIDIA's container. Give that file's content as {}."
 _OWN_VARIABLES = """
-    NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES NVIDIA_MIG_MONITOR_DEVICES NVIDIA_MIG_CONFIG_DEVICES
+    NVIDIA_DRIVER_CAPABILITIES NVIDIA_MIG_MONITOR_DEVICES NVIDIA_MIG_CONFIG_DEVICES
     NVIDIA_DISABLE_REQUIRE POD_NAME POD_NAMESPACE DEFAULT_GPU_CLIENTS_NAMESPACE DCGM_REMOTE_HOSTENGINE_INFO
     CDI_ENABLED IMAGE_NAME HEALTHCHECK_PORT
 """
@@ -41,6 +41,14 @@ def _counters_file(entry: Entry, draft: Draft) -> None:
         draft.note(entry, Fate.NOT_NEEDED, "The chart mounts the counters file, and names it to the agent.")
     else:
         draft.note(entry, Fate.NOT_SUPPORTED, _OWN_FILE.format("metrics.counters.csv"))
+
+
+def _visible_devices(entry: Entry, draft: Draft) -> None:
+    """With a list here, NVIDIA's programs see only those GPUs, which is how people hold some back."""
+    if entry.text() in ("", "all", "void"):
+        _ITS_OWN(entry, draft)
+    else:
+        draft.note(entry, Fate.NOT_SUPPORTED, "The agent sees every GPU. Name the others in settings.exclude.")
 
 
 def _config_label(entry: Entry, draft: Draft) -> None:
@@ -74,6 +82,7 @@ def _rule(alias: Alias) -> Rule:
 VARIABLES: dict[str, Rule] = {
     **{name: _rule(alias) for alias in ALIASES for name in alias.variables.split()},
     **dict.fromkeys(_OWN_VARIABLES.split(), _ITS_OWN),
+    "NVIDIA_VISIBLE_DEVICES": _visible_devices,
     "ADDITIONAL_XIDS_TO_IGNORE": setting("health.disable_xids"),
 }
 _FLAGS = {flag.lstrip("-"): alias for alias in ALIASES for flag in alias.flags.split()}

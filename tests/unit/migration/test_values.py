@@ -232,3 +232,9 @@ def test_anything_else_is_told_what_was_expected(text, what):
 @pytest.mark.parametrize("text", ["", "null", "{}", "USER-SUPPLIED VALUES:\nnull\n"])
 def test_a_chart_that_runs_with_its_defaults_can_be_named(text):
     assert migrate(text, chart="operator").values == {"settings": {"migStrategy": "single"}}
+
+
+@pytest.mark.parametrize(("value", "lost"), [("all", False), ("void", False), ("0,1", True)])
+def test_gpus_that_were_hidden_from_nvidias_plugin_are_not_offered_in_silence(value, lost):
+    draft = migrate(policy(devicePlugin={"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": value}]}))
+    assert ["settings.exclude" in why for why in keys(draft, Fate.NOT_SUPPORTED).values()] == [True] * lost
