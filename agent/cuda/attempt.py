@@ -68,7 +68,7 @@ async def attempt_kernel(
 
 
 async def overdue(schedstat: Path, seconds: float) -> None:
-    """Time spent waiting for a CPU does not count: the agent requests little, and a busy node gives no more."""
+    """Time spent waiting for a CPU does not count: the agent requests little, and may get no more."""
     began = anyio.current_time()
     while True:
         allowed = min(seconds + _waited_for_cpu(schedstat), seconds * _MAX_STRETCH)

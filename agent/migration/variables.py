@@ -45,10 +45,12 @@ def _counters_file(entry: Entry, draft: Draft) -> None:
 
 def _visible_devices(entry: Entry, draft: Draft) -> None:
     """With a list here, NVIDIA's programs see only those GPUs, which is how people hold some back."""
-    if entry.text() in ("", "all", "void"):
+    if entry.text() in ("all", "void"):
         _ITS_OWN(entry, draft)
     else:
-        draft.note(entry, Fate.NOT_SUPPORTED, "The agent sees every GPU. Name the others in settings.exclude.")
+        draft.note(
+            entry, Fate.NOT_SUPPORTED, "The agent sees every GPU. Name the others in settings.exclude."
+        )
 
 
 def _config_label(entry: Entry, draft: Draft) -> None:
