@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from math import inf
 from pathlib import Path
 
 from tests.bench.rig import bare_node
@@ -31,6 +32,7 @@ def complaint():
 async def node_with(library, **options):
     """8 H100s. The node's files are the simulator's with either library."""
     async with bare_node(driver=_MOCK_VERSION, **options) as (node, kubelet):
+        kubelet.dra.redial_seconds = inf  # their driver refuses the health stream, and must be left in peace
         if library == MOCK:
             _swap_in_the_mock(node)
         yield node, kubelet
@@ -40,10 +42,13 @@ def _swap_in_the_mock(node):
     target = node.path(node.library_dir) / _MOCK_LIBRARY
     target.unlink()
     shutil.copy(FOLDER / _MOCK_LIBRARY, target)
-    # Its GPUs move to the addresses that this node's /sys has.
+    # Its GPUs get the addresses and UUIDs that this node's /sys and libcuda know.
     text = (FOLDER / _MOCK_CONFIG).read_text()
-    addresses = re.findall(r'bus_id: "(.*?)"', text)[-len(node.gpus) :]
-    moved = dict(zip(addresses, (gpu.bus_id.upper() for gpu in node.gpus), strict=True))
+    moved = {}
+    for gpu, found in zip(
+        node.gpus, re.finditer(r'(?s)uuid: "(GPU-.*?)".*?bus_id: "(.*?)"', text), strict=True
+    ):
+        moved |= {found[1]: gpu.uuid, found[2]: gpu.bus_id.upper()}
     (config := target.parents[2] / "config/config.yaml").parent.mkdir(exist_ok=True)  # where it looks
     config.write_text(re.sub("|".join(moved), lambda found: moved[found[0]], text))
 

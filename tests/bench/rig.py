@@ -1,7 +1,7 @@
 """A simulated node with a stand-in kubelet, and the agent's processes on it."""
 
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from agent.sim.apiserver import StandInApiServer
@@ -49,7 +49,15 @@ def _is_validated(report):
 def pids_of(agent):
     """Its own, and then its NVML worker's."""
     lists = Path(f"/proc/{agent.process.pid}/task").glob("*/children")
-    return [agent.process.pid, *(int(pid) for file in lists for pid in file.read_text().split())]
+    children = [int(pid) for file in lists for pid in _text_of(file).split()]
+    [worker] = (pid for pid in children if "agent.nvml.worker" in _text_of(Path(f"/proc/{pid}/cmdline")))
+    return [agent.process.pid, worker]
+
+
+def _text_of(file):
+    with suppress(OSError):  # threads come and go
+        return file.read_text()
+    return ""
 
 
 def is_validated(report):

@@ -40,6 +40,8 @@ class DraManager:
         self.knows = list(_SERVICES)
         """Before 1.34, a kubelet knows only `v1beta1.DRAPlugin`."""
         self.health_version = "v1alpha1"
+        self.redial_seconds = _LOOK_SECONDS
+        """After a health stream has ended, or has been refused."""
         self.registrations: list[registration.PluginInfo] = []
         self.refusals: list[str] = []
         self.plugin: registration.PluginInfo | None = None
@@ -104,7 +106,7 @@ class DraManager:
                 while True:
                     with suppress(CallError):
                         await self._listen(plugin)
-                    await anyio.sleep(_LOOK_SECONDS)
+                    await anyio.sleep(self.redial_seconds)
             finally:
                 if self.plugin is plugin:
                     self.plugin = None
