@@ -38,9 +38,11 @@ class Sentry:
     def changed(self, *traces: TracedHost) -> bool:
         """The traces must be complete. This blocks."""
         with self._turn:
-            if traces != self._traces or not self._signals or self._signals.poll(0):
+            signals = self._signals.poll(0) if self._signals and traces == self._traces else None
+            # Pods mount things all day. A mount that matters changes a trace, and any other costs no watch.
+            if signals is None or any(events & select.POLLIN for _, events in signals):
                 self._listen(traces)  # first, so that nothing falls between the look and the signals
-            elif monotonic() < self._trusted_until:
+            elif not signals and monotonic() < self._trusted_until:
                 return any_changed(self._unsignalled)
             changed = any(trace.changed() for trace in traces)
             self._trusted_until = 0 if changed else monotonic() + _DISTRUST_SECONDS

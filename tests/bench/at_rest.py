@@ -13,6 +13,7 @@ from tests.bench import peers
 from tests.bench.control_plane import control_plane
 from tests.bench.processes import cpu_seconds, pss_mib
 from tests.bench.rig import agent_on, is_validated, pids_of
+from tests.process.stand_in_runtime import containerd
 
 SETTLE_SECONDS, SECONDS = 6, 60  # the latter is a multiple of each period of either side
 DEFAULT, EVERY = "default plugins", "every plugin on"
@@ -77,6 +78,7 @@ async def _beside(stack, library, plane):
 
 
 async def _ours(stack, node, kubelet, plugins, env):
+    await stack.enter_async_context(containerd(node.root))
     agent = await stack.enter_async_context(agent_on(node, *FLAGS[plugins], env=env))
     await kubelet.offered(4 if plugins == EVERY else 8)
     if plugins == EVERY:
