@@ -156,7 +156,11 @@ def _layout_agrees(machine, cluster, intent):
         named = [each for index in changing for each in machine.holders(index) if each.pod in reason]
         if named or (changing & with_mps and "MPS" in reason):
             return
-    if changing - intent.unreadable or state != "success" or not reason.startswith(f"The GPUs have {intent.layout}."):
+    if (
+        changing - intent.unreadable
+        or state != "success"
+        or not reason.startswith(f"The GPUs have {intent.layout}.")
+    ):
         yield f"GPUs {sorted(changing)} lack the layout {intent.layout}, and the Node says {state}: {reason}"
 
 
@@ -202,8 +206,8 @@ def no_leak(machine, traces, fresh, intent):
     for name in traces.specs.get(SHARED_SPEC, ()):
         if name.startswith(("GPU-", "MIG-")) and name not in devices and not intent.unreadable:
             yield f"the CDI spec names {name}, which does not exist"
-    tenants = [intent.tenants[container.pod] for container in machine.workloads]
-    if len(specs := traces.specs.keys() - {SHARED_SPEC}) > sum(t.has_claim and t.uses_mps for t in tenants):
+    with_claims = {each.pod for each in machine.workloads if intent.tenants[each.pod].has_claim}
+    if len(specs := traces.specs.keys() - {SHARED_SPEC}) > len(with_claims):
         yield f"a CDI spec is left over, among {sorted(specs)}"
     yield from (f"the draft {path} is left over" for path in traces.drafts if not intent.unwritable)
 

@@ -98,7 +98,7 @@ def _leftovers(world):
     with ExitStack() as stack:
         world.sim.set_mig(index, ["0c.1g.10gb"])
         stack.callback(world.sim.set_mig, index, None)
-        for path in (CDI / "planted.json", KUBELET / "device-plugins/planted.sock"):
+        for path in (CDI / "planted.yaml", KUBELET / "device-plugins/planted.sock"):
             path.write_text(json.dumps({"devices": []}))
             stack.callback(path.unlink)
         for _ in range(3 * invariants.SPARE_DESCRIPTORS):

@@ -139,7 +139,7 @@ class Eyes:
             sockets={path.name for path in KUBELET.glob("device-plugins/*.sock")} - {"kubelet.sock"},
             specs={
                 path.name: [device["name"] for device in json.loads(path.read_text())["devices"]]
-                for path in CDI.glob("*.json")
+                for path in (*CDI.glob("*.json"), *CDI.glob("*.yaml"))  # we write both as JSON
             },
             drafts=[
                 str(path)
