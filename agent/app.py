@@ -67,10 +67,10 @@ async def run_agent(configuration: Configuration) -> None:
 async def _serve_node(state: State, host: Host, configuration: Configuration) -> None:
     api = Api(state.settings.current.kubeconfig, state.metrics)
     driver = DriverWatcher(state, host)
-    ledger = Ledger(state, host, driver.nvml)
     state.metrics.adopt(driver.nvml.latency)
     lock = await _be_the_only_agent(state, host)
     try:
+        ledger = Ledger(state, host, driver.nvml)  # only now has a predecessor written its last
         async with anyio.create_task_group() as tasks:
 
             def start(name: str, service: Callable[[], Awaitable[None]]) -> None:

@@ -42,7 +42,7 @@ def status_report(state: State) -> Json:
                         "withheld": list(dict.fromkeys(finding.code for finding in offer.withheld)),
                     }
                     for whole in listed
-                    for offer in (whole, *whole.parts)
+                    for offer in whole.with_parts
                 ],
             }
             for name, listed in offers.resources.items()
@@ -60,7 +60,7 @@ def status_report(state: State) -> Json:
 
 
 def node_report(snapshot: Snapshot, runtime: Runtime | None) -> Json:
-    driver, cuda = snapshot.driver, snapshot.cuda_version
+    driver, cuda = snapshot.driver, snapshot.cuda_release
     return {
         "driver_state": snapshot.state,
         "driver": driver
@@ -69,7 +69,7 @@ def node_report(snapshot: Snapshot, runtime: Runtime | None) -> Json:
             "root": driver.root,
             "library": driver.nvml,
             "cuda_library": driver.cuda,
-            "cuda_version": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
+            "cuda_version": cuda and f"{cuda[0]}.{cuda[1]}",
             "dev_root": snapshot.dev_root,
         },
         "rejected": [

@@ -14,11 +14,11 @@ from agent.model.holders import Holders
 from agent.registry import plugin_options
 from agent.services.config.reload import Configuration
 from agent.services.mig.alone import workshop
+from agent.services.mig.audience import Stage
 from agent.services.mig.configs import configs_for
 from agent.services.mig.handover import left_to_claims
 from agent.services.mig.journal import Order
 from agent.services.mig.plan import Reading, plan_node, read_node
-from agent.services.mig.procedure import Stage
 from agent.services.mig.profiles import KnownProfiles
 from agent.settings.core import Settings
 from agent.settings.document import ConfigText

@@ -10,9 +10,10 @@ from agent.host.tree import Host
 from agent.host.writer import HostWriter
 from agent.model.paths import AGENT_LOCK
 from agent.services.mig.alone import workshop
+from agent.services.mig.audience import Audience, Outcome, Stage
 from agent.services.mig.control import SOCKET, call_agent
 from agent.services.mig.journal import Order
-from agent.services.mig.procedure import Audience, Outcome, Procedure, Stage
+from agent.services.mig.procedure import Procedure
 from agent.settings.core import Settings
 from agent.settings.mig import MigSettings
 

@@ -10,6 +10,7 @@ from agent.host.tree import Host
 from agent.model.paths import HostPath
 
 _PROC = "/proc/driver/nvidia"
+MODULE_VERSION, MODULE_BANNER = "/sys/module/nvidia/version", f"{_PROC}/version"
 _MODPROBE_SECONDS = 30
 LOCKED_SECONDS = 5.0
 _readers: dict[str, threading.Thread] = {}
@@ -32,10 +33,12 @@ class Kernel:
         return self.majors.get("nvidia") or self.majors.get("nvidia-frontend")
 
 
+def module_version(host: Host) -> str | None:
+    return parse_version(host.text(MODULE_VERSION)) or parse_version(host.text(MODULE_BANNER))
+
+
 def read_kernel(host: Host) -> Kernel:
-    version = parse_version(host.text("/sys/module/nvidia/version")) or parse_version(
-        host.text(f"{_PROC}/version")
-    )
+    version = module_version(host)
     characters = host.text("/proc/devices").partition("Block devices:")[0]
     parameters = _numbers(host.text(f"{_PROC}/params"))
     # Reading these takes the driver's lock, so they are read once and not watched.

@@ -17,6 +17,7 @@ _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _BYTES_AT_ONCE = 2**17
 _READ_BYTES = 16384  # one record always fits
 _SIGNALLED_SECONDS, _UNSIGNALLED_SECONDS = 10, 0.25
+_UNOPENED = object()  # unlike any file, so that the next read tries again
 
 
 class Record(NamedTuple):
@@ -98,7 +99,8 @@ class KernelLog:
                 self._descriptor = os.open(self._host.local(resolved), os.O_RDONLY | os.O_NONBLOCK)
                 self._is_device = entry.is_character_device
             except OSError as error:
-                self.error = error.strerror
+                self._identity, self.error = _UNOPENED, error.strerror
+                return
             if entry.is_file:
                 with suppress(OSError):
                     growth = Inotify()

@@ -23,7 +23,7 @@ def find_cards(host: Host) -> tuple[PciCard, ...] | None:
         device_class = _number(once, address, "class")
         if device_class in (VGA_CONTROLLER, CONTROLLER_3D):
             driver = posixpath.basename(host.link(f"{DEVICES}/{address}/driver") or "")
-            cards.append(PciCard(address, device_class, driver or None, numa_node(once, address)))
+            cards.append(PciCard(address, device_class, driver or None))
     return tuple(cards) if addresses else None
 
 

@@ -19,7 +19,7 @@ from agent.model.paths import STATE_DIR, HostPath, under
 T = TypeVar("T")
 Report = Callable[[str, list[Finding]], None]
 
-
+_VERSION = 1
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # not built before it is needed
 
 
@@ -27,21 +27,13 @@ class Store(Generic[T]):
     """Neither method raises. The agent works without its memory, and `report` is told that it does."""
 
     def __init__(
-        self,
-        host: Host,
-        name: str,
-        kind: type[T],
-        report: Report | None = None,
-        version: int = 1,
-        *,
-        durable: bool = True,
+        self, host: Host, name: str, kind: type[T], report: Report | None = None, *, durable: bool = True
     ) -> None:
         """With no `report`, it is only read. Unless it is `durable`, a power cut may damage it."""
         self._durable = durable
         self.path = under(STATE_DIR, name) if "/" not in name else HostPath(name)
         self._host = host
         self._kind = kind
-        self._version = version
         self._report = report
         self._saved: T | None = None
 
@@ -51,7 +43,7 @@ class Store(Generic[T]):
             return None
         try:
             document = orjson.loads(content)  # which, unlike json, refuses NaN and lone surrogates
-            if document["version"] != self._version:
+            if document["version"] != _VERSION:
                 raise ValueError(f"version {document['version']!r} is not this release's")
             self._saved = self._schema().validate_python(document["data"])
         except (ValueError, LookupError, TypeError) as error:
@@ -62,8 +54,9 @@ class Store(Generic[T]):
     def save(self, value: T) -> bool:
         """True if it is on disk. This is quick when nothing has changed, so call it at every turn."""
         if value == self._saved or self._report is None:
+            self._tell("write", None)  # what could not be written is no longer wanted
             return value == self._saved
-        document = {"version": self._version, "data": self._schema().dump_python(value, mode="json")}
+        document = {"version": _VERSION, "data": self._schema().dump_python(value, mode="json")}
         try:
             HostWriter(self._host).write(
                 self.path, json.dumps(document, indent=1).encode() + b"\n", durable=self._durable

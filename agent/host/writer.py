@@ -55,6 +55,8 @@ class HostWriter:
                     file.flush()
                     os.fsync(file.fileno())
             draft.replace(target)
+            if durable:
+                _sync_directory(target.parent)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -128,6 +130,15 @@ def make_device_node(
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync_directory(path: Path) -> None:
+    """Until then a power cut can undo a rename."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _draft(target: Path) -> Path:

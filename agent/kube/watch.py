@@ -129,6 +129,5 @@ def view_of(node: Json) -> NodeView:
             )
             for condition in status.get("conditions") or ()
         },
-        capacity=status.get("capacity") or {},
         allocatable=status.get("allocatable") or {},
     )

@@ -36,7 +36,6 @@ class PciCard:
     bus_id: str
     device_class: int
     kernel_driver: str | None
-    numa_node: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +72,13 @@ class Gpu:
     mig_enabled: bool | None = None
     """None if the GPU cannot do MIG."""
     mig_devices: tuple[MigDevice, ...] = ()
+
+    def uuid_at(self, gpu_instance: int | None, compute_instance: int | None) -> str:
+        """Of the MIG device with these IDs, or else its own."""
+        ids = gpu_instance, compute_instance
+        return next(
+            (d.uuid for d in self.mig_devices if (d.gpu_instance, d.compute_instance) == ids), self.uuid
+        )
 
 
 class PcieRoute(IntEnum):

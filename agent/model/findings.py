@@ -67,3 +67,8 @@ class Problem:
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     order = list(Severity)
     return sorted(findings, key=lambda finding: (order.index(finding.severity), not finding.withholds))
+
+
+def first_of(findings: Iterable[Finding], *problems: Problem) -> Finding | None:
+    codes = {problem.code for problem in problems}
+    return next((finding for finding in findings if finding.code in codes), None)

@@ -50,7 +50,6 @@ class Process:
 
     pid: int
     name: str
-    gpu: str
     device: str
     """The UUID of its MIG device, or else of its GPU."""
 

@@ -37,3 +37,7 @@ class Snapshot:
     device_paths: Mapping[str, tuple[ContainerPath, ...]] = field(default_factory=dict)
     """By UUID, the nodes that belong to a GPU or MIG device alone."""
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def cuda_release(self) -> tuple[int, int] | None:
+        return (self.cuda_version // 1000, self.cuda_version % 1000 // 10) if self.cuda_version else None

@@ -87,3 +87,8 @@ def add_client(grant: Grant, daemon: str, limits: Limits) -> None:
         Mount(pipe_directory(daemon), _CLIENT_PIPE, True),
         Mount(SHM, ContainerPath("/dev/shm"), True),
     ]
+
+
+def is_server(process_name: str) -> bool:
+    """It is on a GPU only for its clients, whom NVML lists too. The kernel cuts its name short."""
+    return process_name.startswith("nvidia-cuda-mps")

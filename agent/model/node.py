@@ -27,7 +27,6 @@ class NodeView:
     annotations: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Mapping[str, Any], ...] = ()
     conditions: Mapping[str, Condition] = field(default_factory=dict)
-    capacity: Mapping[str, str] = field(default_factory=dict)
     allocatable: Mapping[str, str] = field(default_factory=dict)
 
 

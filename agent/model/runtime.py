@@ -23,6 +23,11 @@ class Runtime:
     toolkit_accepts_volume_mounts: bool | None = None
 
     @property
+    def socket(self) -> HostPath | None:
+        """Where it answers, if it has."""
+        return HostPath(self.source) if self.version and self.source else None
+
+    @property
     def nvidia_is_default(self) -> bool | None:
         return None if self.default_handler is None else is_nvidia(self.default_handler)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from agent.log import Log
-from agent.model.findings import Finding, Severity, worst_first
+from agent.model.findings import Finding, Problem, Severity, first_of, worst_first
 from agent.state.bus import Bus, Cell
 
 _LEVELS = {Severity.ERROR: logging.ERROR, Severity.WARNING: logging.WARNING, Severity.INFO: logging.INFO}
@@ -14,6 +14,9 @@ _LEVELS = {Severity.ERROR: logging.ERROR, Severity.WARNING: logging.WARNING, Sev
 @dataclass(frozen=True, slots=True)
 class Findings:
     all: tuple[Finding, ...] = ()
+
+    def first(self, *problems: Problem) -> Finding | None:
+        return first_of(self.all, *problems)
 
 
 class Board(Cell[Findings]):

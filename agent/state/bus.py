@@ -64,6 +64,12 @@ class Bus:
         finally:
             self._subscriptions.remove(subscription)
 
+    async def until(self, condition: Callable[[], object], *kinds: type) -> None:
+        """Returns once the condition holds. Only events of these kinds can make it so."""
+        with self.subscribe(*kinds) as changes:
+            while not condition():
+                await changes.wait()
+
 
 class Cell(Generic[T]):
     """An immutable value that is replaced now and then. Each new value is the event that announces it."""

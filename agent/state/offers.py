@@ -32,6 +32,10 @@ class Offer:
     """The MIG devices of a GPU that is DRA's."""
 
     @property
+    def with_parts(self) -> tuple["Offer", ...]:
+        return self, *self.parts
+
+    @property
     def ids(self) -> tuple[str, ...]:
         """What the kubelet calls it. These are NVIDIA's IDs, so pods outlive a switch of plugin."""
         return _replica_ids(self.uuid, self.replicas) if self.replicas > 1 else (self.uuid,)

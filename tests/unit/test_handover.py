@@ -64,7 +64,7 @@ class World:
     async def refresh(self, *, processes=True):
         await asyncio.sleep(0)
         holds = (Hold(name, frozenset(o.ids[:1]), mps=o.sharing is Sharing.MPS) for name, o in self.pods)
-        running = (Process(1, "", offer.gpu_uuid, offer.uuid) for _, offer in self.pods)
+        running = (Process(1, "", offer.uuid) for _, offer in self.pods)
         self.state.holders.set(Holders(processes=tuple(running)) if self.only_nvml else Holders(tuple(holds)))
         return self.state.holders.current
 

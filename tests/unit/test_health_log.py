@@ -1,6 +1,8 @@
 """Reading the kernel log, and counting what NVML tells too."""
 
+import errno
 import random
+from unittest import mock
 
 import pytest
 
@@ -66,6 +68,16 @@ def test_records_come_whole_and_once_however_they_are_cut(tmp_path, seed):
             while (records := log.read()) is not None:
                 seen += records
     assert seen == [Record(n, "a;b\nc") for n in range(5000)]
+
+
+def test_a_log_that_could_not_be_opened_is_tried_again(tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/kmsg").write_text("6,1,1,-;a\n")
+    log = KernelLog(Host(tmp_path))
+    with mock.patch("os.open", side_effect=OSError(errno.EMFILE, "Too many open files")):
+        assert (log.read(), log.error) == (None, "Too many open files")
+    assert (log.read(), log.error) == ([Record(1, "a")], None)
+    log.release()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -58,7 +58,7 @@ def test_a_vgpu_guest_is_told_by_its_pci_capability(tmp_path, space, guest, host
     card = tmp_path / "sys/bus/pci/devices/0000:07:00.0"
     card.mkdir(parents=True)
     (card / "config").write_bytes(space)
-    machine = read_machine(Host(tmp_path), "/absent", (PciCard(card.name, 0x030200, None, None),))
+    machine = read_machine(Host(tmp_path), "/absent", (PciCard(card.name, 0x030200, None),))
     assert machine == Machine("", guest, host)
 
 

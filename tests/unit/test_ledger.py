@@ -10,6 +10,8 @@ import pytest
 from agent.host.tree import Host
 from agent.kubelet.checkpoint import FILE_NAME, parse_checkpoint
 from agent.kubelet.wire.device_plugin_pb2 import Grant
+from agent.model.claims import Claim
+from agent.model.node import Subject
 from agent.model.runtime import Runtime
 from agent.services.ledger.ledger import Ledger
 from agent.settings.core import Settings
@@ -123,3 +125,12 @@ async def test_an_ending_pod_does_not_account_for_its_successors_allocation(tmp_
     assert await kubelet.records("new") == ["a pod that is being admitted"]
     (kubelet.pods / "new").mkdir()
     assert await kubelet.records("new") == ["pod new"]
+
+
+async def test_a_claims_pod_may_be_running_while_the_runtime_does_not_answer(tmp_path):
+    state, claim = State(Settings()), Claim("c", "ml", "claim", (Subject("ml", "a", "u"),))
+    state.runtime.set(Runtime(name="containerd", version="2", source=CONTAINERD))
+    ledger = Ledger(state, Host(tmp_path), None)
+    async with runtime(tmp_path, CONTAINERD, "", ""):
+        assert not await ledger.is_running(claim)
+    assert await ledger.is_running(claim)

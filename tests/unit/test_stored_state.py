@@ -92,3 +92,13 @@ def test_a_failed_write_is_reported_until_one_succeeds(tmp_path):
     (tmp_path / "var").unlink()
     assert store.save({"a": 1})
     assert not any(findings.values())
+
+
+def test_a_failed_write_is_no_longer_reported_once_the_file_is_right_again(tmp_path, directory):
+    findings = {}
+    store = Store(Host(tmp_path), "f.json", dict[str, int], findings.__setitem__)
+    assert store.save({"a": 1})
+    (directory / ".f.json.tmp").mkdir()
+    assert not store.save({"a": 2})
+    assert store.save({"a": 1})
+    assert not any(findings.values())

@@ -34,7 +34,7 @@ async def keep_restartable(context: Context[DevicePluginSettings]) -> None:
             await changes.wait(_RECHECK_SECONDS if seen else None)
             holders = state.holders.current
             holds = [hold for hold in holders.holds if hold.inherited]
-            if any(finding.code == OTHER_PLUGIN_SERVES.code for finding in state.findings.current.all):
+            if state.findings.current.first(OTHER_PLUGIN_SERVES):
                 seen = None
                 context.report(topic="inherited")
             # Nothing is on offer before the ledger has been asked.

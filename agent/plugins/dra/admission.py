@@ -40,9 +40,7 @@ class Admission:
         )
 
     def check_offers(self, results: list[Json], *, expected: bool) -> None:
-        if refusal := next(
-            (f for f in self._state.findings.current.all if f.code == DRA_NEEDS_CDI.code), None
-        ):
+        if refusal := self._state.findings.current.first(DRA_NEEDS_CDI):
             raise ClaimError(_told(refusal))
         for result in results:
             device = self.find(result["device"])
@@ -78,7 +76,7 @@ class Admission:
 
     def is_changing(self, uuid: str) -> bool:
         offer = self._catalog.offers.get(uuid)
-        offers = (offer, *offer.parts) if offer else ()
+        offers = offer.with_parts if offer else ()
         return any(finding.code == problems.MIG_CHANGING.code for each in offers for finding in each.withheld)
 
     def why_not(self) -> str | None:

@@ -35,7 +35,7 @@ class Traits(NamedTuple):
 
 
 def attributes_of(device: Device, traits: Traits, snapshot: Snapshot) -> Attributes:
-    gpu, cuda = device.gpu, snapshot.cuda_version
+    gpu = device.gpu
     texts = {
         "type": "mig" if device.profile else "gpu",
         "uuid": device.uuid,
@@ -54,7 +54,7 @@ def attributes_of(device: Device, traits: Traits, snapshot: Snapshot) -> Attribu
     versions = {
         "cudaComputeCapability": gpu.compute_capability,
         "driverVersion": snapshot.driver and list(map(int, re.findall(r"[0-9]+", snapshot.driver.version))),
-        "cudaDriverVersion": (cuda // 1000, cuda % 1000 // 10) if cuda else None,
+        "cudaDriverVersion": snapshot.cuda_release,
     }
     # NVIDIA's driver has dropped `index`, but its examples still select by it.
     numbers = {"numaNode": gpu.numa_node, "index": None if device.profile else gpu.index}

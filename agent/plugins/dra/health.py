@@ -35,7 +35,7 @@ async def _lists(context: Context[DraSettings], changes: Subscription) -> AsyncI
 def _health(context: Context[DraSettings]) -> Iterator[Health]:
     """Of the devices that exist, which are all that a pod can hold."""
     gpus = context.offers.resources.get(DRA_DRIVER, ())
-    offers = {offer.uuid: offer for gpu in gpus for offer in (gpu, *gpu.parts)}
+    offers = {offer.uuid: offer for gpu in gpus for offer in gpu.with_parts}
     for name, _, device in named_devices(context.inventory.gpus):
         if offer := offers.get(device.uuid):
             if fault := next(

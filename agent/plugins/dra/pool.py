@@ -134,7 +134,7 @@ class Pool:
         self._explain_fallbacks()
         cards = self._catalog.entries()
         uuids = frozenset(
-            offer.uuid for gpu in offers.values() for offer in (gpu, *gpu.parts) if not offer.withheld
+            offer.uuid for gpu in offers.values() for offer in gpu.with_parts if not offer.withheld
         )
         exposed = self._context.state.exposed
         exposed.set(replace(exposed.current, uuids=exposed.current.uuids | uuids))

@@ -181,10 +181,6 @@ class Preparer:
         )
 
     async def _until(self, condition: Callable[[], bool]) -> bool:
-        if condition():
-            return True
-        kinds = (Snapshot, Roles, Offers, Delivery, MpsState, Claims)
-        with self._context.bus.subscribe(*kinds) as changes, anyio.move_on_after(_PATIENCE_SECONDS):
-            while not condition():
-                await changes.wait()
+        with anyio.move_on_after(_PATIENCE_SECONDS):
+            await self._context.bus.until(condition, Snapshot, Roles, Offers, Delivery, MpsState, Claims)
         return condition()

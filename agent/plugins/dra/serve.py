@@ -38,27 +38,22 @@ async def serve_claims(context: Context[DraSettings]) -> None:
         fix = "Run the agent in a pod, or set KUBECONFIG and NODE_NAME."
         context.report([DRA_API_MISSING.found("DRA needs an API server, and the Node's name.", fix=fix)])
         return
-    # Most nodes have no GPU, and cost the API server nothing.
-    with context.bus.subscribe(Snapshot) as changes:
-        while (
-            context.inventory.state in (DriverState.STARTING, DriverState.NO_GPU)
-            and not context.state.claims.current.by_uid
-        ):
-            await changes.wait()
 
+    def is_needed() -> bool:
+        has_gpus = context.inventory.state not in (DriverState.STARTING, DriverState.NO_GPU)
+        return has_gpus or bool(context.state.claims.current.by_uid)
+
+    def has_rival() -> bool:
+        return context.state.findings.current.first(DRA_TAKEN) is not None
+
+    await context.bus.until(is_needed, Snapshot)  # most nodes have no GPU, and cost the API server nothing
     while True:
-        await _until_rival(context, there=False)
+        await context.bus.until(lambda: not has_rival(), Findings)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_serve, context, node)
-            await _until_rival(context, there=True)
+            await context.bus.until(has_rival, Findings)
             tasks.cancel_scope.cancel()
         context.serving(())
-
-
-async def _until_rival(context: Context[DraSettings], *, there: bool) -> None:
-    with context.bus.subscribe(Findings) as changes:
-        while any(finding.code == DRA_TAKEN.code for finding in context.state.findings.current.all) != there:
-            await changes.wait()
 
 
 async def _serve(context: Context[DraSettings], node: str) -> None:

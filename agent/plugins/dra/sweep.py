@@ -32,7 +32,6 @@ from agent.state.offers import all_devices
 # For the scheduler to see a slice, and to bind the pods that it placed before it did.
 _SCHEDULER_SECONDS = 1
 _IN_THE_WAY_SECONDS, _UNPREPARED_SECONDS, _USUAL_SECONDS = 3, 30, 600
-_WAITING = (problems.HANDOVER.code, problems.MIG_CHANGING.code)
 
 
 class Sweeper:
@@ -85,7 +84,10 @@ class Sweeper:
                     tidy_again.reset()
 
     def _period(self) -> float:
-        if any(f.code in _WAITING for f in self._state.findings.current.all) and self._unprepared():
+        if (
+            self._state.findings.current.first(problems.HANDOVER, problems.MIG_CHANGING)
+            and self._unprepared()
+        ):
             return _IN_THE_WAY_SECONDS
         return (_UNPREPARED_SECONDS if self._unprepared() else _USUAL_SECONDS) * self._spread
 
@@ -102,7 +104,7 @@ class Sweeper:
         elif not self._state.claims.current.complete:
             await self._adopt()
         offers, exposed = self._catalog.offers.values(), self._state.exposed
-        back = {offer.uuid for gpu in offers for offer in (gpu, *gpu.parts) if not offer.withheld}
+        back = {offer.uuid for gpu in offers for offer in gpu.with_parts if not offer.withheld}
         exposed.set(replace(exposed.current, uuids=exposed.current.uuids - (withdrawn - back)))
 
     async def _adopt(self) -> None:
@@ -139,7 +141,7 @@ class Sweeper:
         )
         with suppress(ClaimError):
             # What another driver has set up is not ours to set up again.
-            if self._specs.exists(claim.uid) and not self._specs.is_foreign(claim.uid):
+            if not self._specs.is_foreign(claim.uid):
                 claim = configured(claim, document)
         return replace(claim, boot=self._state.claims.current.boot)
 

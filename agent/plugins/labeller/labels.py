@@ -51,13 +51,14 @@ def describe(
     if snapshot.driver is None or not gpus:
         return {}
     roles = assign_roles(gpus, settings).roles | dict(in_force or {})
-    roles = {uuid: role for uuid, role in roles.items() if role.resource != DRA_DRIVER}
+    for_claims = {uuid for uuid, role in roles.items() if role.resource == DRA_DRIVER}
+    roles = {uuid: role for uuid, role in roles.items() if uuid not in for_claims}
     labels = {
         "mps.capable": settings.sharing.mps is not None,
-        **_versions(snapshot.driver.version, snapshot.cuda_version),
+        **_versions(snapshot.driver.version, snapshot.cuda_release),
         **_node_wide(snapshot, machine),
         **_whole_gpus(gpus, roles),
-        **_mig(gpus, settings, roles),
+        **_mig(tuple(gpu for gpu in gpus if gpu.uuid not in for_claims), settings, roles),
     }
     named = {f"nvidia.com/{key}": value for key, value in labels.items()} | _model_counts(gpus)
     return {key: _text(value) for key, value in named.items() if value is not None}
@@ -67,13 +68,13 @@ def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else label_value(str(value))
 
 
-def _versions(driver: str, cuda: int | None) -> Labels:
+def _versions(driver: str, cuda: tuple[int, int] | None) -> Labels:
     major, minor, revision = [*driver.split("."), "", ""][:3]
     labels: Labels = {"cuda.driver-version.full": driver, "cuda.driver-version.revision": revision}
     labels["cuda.driver.rev"] = revision
     parts = {"driver": (major, minor)}
     if cuda:
-        parts["runtime"] = (str(cuda // 1000), str(cuda % 1000 // 10))
+        parts["runtime"] = (str(cuda[0]), str(cuda[1]))
         labels["cuda.runtime-version.full"] = ".".join(parts["runtime"])
     for name, (major, minor) in parts.items():
         for spelling in (name, f"{name}-version"):

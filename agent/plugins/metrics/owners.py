@@ -6,7 +6,6 @@ from agent.kubelet.cri import Container, list_containers
 from agent.kubelet.sockets import CallError
 from agent.model.cgroups import container_ids, pod_uid
 from agent.model.holders import Hold, Holders
-from agent.model.paths import HostPath
 from agent.plugin import Context
 from agent.plugins.metrics.sample import Owner, Sample, Unowned
 from agent.plugins.metrics.settings import MetricsSettings
@@ -51,10 +50,10 @@ class Owners:
 
     async def _ask_runtime(self) -> bool:
         runtime = self._context.state.runtime.current
-        if not (runtime and runtime.version and runtime.source):
+        if not (runtime and runtime.socket):
             return False
         try:
-            self._containers = await list_containers(self._context.host.local(HostPath(runtime.source)))
+            self._containers = await list_containers(self._context.host.local(runtime.socket))
         except CallError:
             return False
         return True

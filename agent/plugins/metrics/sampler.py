@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from agent.metrics import Family
-from agent.model import problems
+from agent.model import mps, problems
 from agent.model.devices import Gpu
 from agent.model.holders import Holders
 from agent.model.usage import DeviceUsage, Usage, Watched
@@ -111,13 +111,12 @@ class _Sampler:
     async def _processes(self, gpu: Gpu, answer: dict[str, Any]) -> tuple[ProcessUse, ...] | None:
         if answer["processes"] is None:
             return None
-        devices = {(part.gpu_instance, part.compute_instance): part.uuid for part in gpu.mig_devices}
         busy = None if answer["busy"] is None else dict(answer["busy"])
         uses = []
         for process in answer["processes"]:
-            pid, device = process["pid"], devices.get(tuple(process["instance"]), gpu.uuid)
+            pid, device = process["pid"], gpu.uuid_at(*process["instance"])
             name, cgroup = (self._context.host.text(f"/proc/{pid}/{file}") for file in ("comm", "cgroup"))
-            if not name.startswith("nvidia-cuda-mps"):  # the server is there for its clients
+            if not mps.is_server(name):
                 share = None if busy is None else busy.get(pid, 0) / 100
                 owner = await self._owners.owner_of(cgroup, device)
                 uses.append(ProcessUse(device, name or "unknown", owner, process["memory_bytes"], share))

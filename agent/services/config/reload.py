@@ -62,7 +62,9 @@ class Configuration:
     async def run(self, state: State, applied: anyio.Event) -> None:
         """`applied` is set once this node's own config is in force."""
         store = self._store(state.findings.report)
-        store.load()
+        stored = store.load()
+        if stored and stored.source == self._source and not self._started:
+            self._last_good = stored  # a predecessor may have run on since this agent began
         seen: tuple[object, ...] = ()
         with state.bus.subscribe(NodeView, Snapshot) as changes:
             while True:

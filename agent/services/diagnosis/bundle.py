@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agent.host import pci
+from agent.host.kernel import MODULE_BANNER, MODULE_VERSION
 from agent.model.paths import STATE_DIR, under
 from agent.services.diagnosis import specs
-from agent.services.diagnosis.facts import MODULE_BANNER, MODULE_VERSION, Facts, driver_lines
+from agent.services.diagnosis.facts import Facts, driver_lines
 from agent.services.diagnosis.installation import PARAMETERS
 from agent.services.diagnosis.module import KERNEL_RELEASE
 from agent.services.runtime.toolkit import ENVVAR_KEY, VOLUME_MOUNTS_KEY

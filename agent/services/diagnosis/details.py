@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from agent.host import pci
+from agent.host.kernel import MODULE_BANNER, MODULE_VERSION
 from agent.model import problems
 from agent.model.driver import Flaw
 from agent.model.findings import Finding
-from agent.services.diagnosis.facts import MODULE_BANNER, MODULE_VERSION, Facts
+from agent.services.diagnosis.facts import Facts
 from agent.services.diagnosis.holders import MODULE
 from agent.services.diagnosis.module import log_of, unserved_cards
 from agent.services.driver.search import NVML

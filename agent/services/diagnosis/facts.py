@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from agent.host import pci
-from agent.host.kernel import parse_version
+from agent.host.kernel import module_version
 from agent.host.kernel_log import KernelLog
 from agent.host.processes import Processes
 from agent.host.tree import Host
 from agent.model.driver import Driver
-from agent.model.findings import Finding, Problem, Severity
+from agent.model.findings import Finding, Problem, Severity, first_of
 from agent.model.injection import TOOLKIT_STRATEGIES, Strategy
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.runtime import Runtime
@@ -22,7 +22,6 @@ from agent.services.runtime.setup import Setup
 from agent.services.runtime.toolkit import Toolkit, read_toolkit
 from agent.settings.core import Settings
 
-MODULE_VERSION, MODULE_BANNER = "/sys/module/nvidia/version", "/proc/driver/nvidia/version"
 _LOG_BATCHES = 200
 
 
@@ -59,8 +58,7 @@ class Facts:
         self.reader = Reader(host)
 
     def core_found(self, *problems: Problem) -> Finding | None:
-        codes = {problem.code for problem in problems}
-        return next((finding for finding in self.snapshot.findings if finding.code in codes), None)
+        return first_of(self.snapshot.findings, *problems)
 
     @cached_property
     def processes(self) -> Processes:
@@ -68,7 +66,7 @@ class Facts:
 
     @cached_property
     def module_version(self) -> str | None:
-        return parse_version(self.host.text(MODULE_VERSION)) or parse_version(self.host.text(MODULE_BANNER))
+        return module_version(self.host)
 
     @cached_property
     def driver(self) -> Driver | None:
@@ -111,7 +109,7 @@ class Facts:
 
     @property
     def dra_enabled(self) -> bool:
-        return bool(getattr(getattr(self.settings, "dra", None), "enabled", False))
+        return self.settings.has_on("dra")
 
     @cached_property
     def sees_the_bus(self) -> bool:

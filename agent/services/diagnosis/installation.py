@@ -6,13 +6,14 @@ import posixpath
 import re
 import stat
 
+from agent.host.kernel import MODULE_VERSION
 from agent.host.tree import Host
 from agent.model import devices, problems
 from agent.model.driver import Flaw
 from agent.model.inventory import DriverState
 from agent.model.paths import HOST_TOP, under
 from agent.model.problems import host as faults
-from agent.services.diagnosis.facts import MODULE_VERSION, Facts, Results, Skipped, graded
+from agent.services.diagnosis.facts import Facts, Results, Skipped, graded
 from agent.services.driver.layouts import CONTAINER_ROOT
 from agent.services.driver.search import NVML, library_directories
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from agent.host import pci
+from agent.host.kernel import MODULE_BANNER
 from agent.host.tree import Host
 from agent.model import problems
 from agent.model.devices import PciCard
@@ -12,7 +13,7 @@ from agent.model.driver import Driver
 from agent.model.findings import Finding
 from agent.model.paths import under
 from agent.model.problems import host as faults
-from agent.services.diagnosis.facts import MODULE_BANNER, Facts, Results, Skipped, graded
+from agent.services.diagnosis.facts import Facts, Results, Skipped, graded
 from agent.services.driver import layouts
 
 KERNEL_RELEASE = "/proc/sys/kernel/osrelease"

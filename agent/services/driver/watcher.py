@@ -59,10 +59,9 @@ class DriverWatcher:
             self._publish(await survey())
 
     async def first_look(self) -> Snapshot:
-        with self._state.bus.subscribe(Snapshot) as changes:
-            while self._state.inventory.current.state is DriverState.STARTING:
-                await changes.wait()
-        return self._state.inventory.current
+        inventory = self._state.inventory
+        await self._state.bus.until(lambda: inventory.current.state is not DriverState.STARTING, Snapshot)
+        return inventory.current
 
     async def run(self) -> None:
         try:

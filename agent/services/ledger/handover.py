@@ -58,8 +58,8 @@ class Handover:
                     (_SETTLE_SECONDS if young else _RECHECK_SECONDS) if self._withheld_since else None
                 )
                 # With no good config the settings are a stand-in, and no role may follow from them.
-                codes = {finding.code for finding in self._state.findings.current.all}
-                if self._state.inventory.current.driver and problems.NO_GOOD_CONFIG.code not in codes:
+                stand_in = self._state.findings.current.first(problems.NO_GOOD_CONFIG)
+                if self._state.inventory.current.driver and not stand_in:
                     await self._step()
 
     async def _step(self) -> None:
@@ -141,7 +141,7 @@ def is_shown(state: State, resource: str, waited: float) -> bool:
     """Whether the scheduler has caught up with what was withheld `waited` seconds ago."""
     if resource == DRA_DRIVER:
         gpus = state.offers.current.resources.get(resource, ())
-        withheld = {offer.uuid for gpu in gpus for offer in (gpu, *gpu.parts) if offer.withheld}
+        withheld = {offer.uuid for gpu in gpus for offer in gpu.with_parts if offer.withheld}
         known = state.claims.current.complete or not state.settings.current.has_on("dra")
         shown = known and not withheld & state.exposed.current.uuids
     else:

@@ -1,35 +1,27 @@
 """No single source knows who holds a GPU, so the ledger takes the union of them all."""
 
-import posixpath
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
-from pathlib import Path
 
 import anyio
 
-from agent.host.blocking import off_loop
-from agent.host.kubelet import kubelet_path, registration_socket
 from agent.host.notify import watch_directory
 from agent.host.store import Store
-from agent.host.tree import Entry, Host
+from agent.host.tree import Host
 from agent.kubelet import checkpoint
-from agent.kubelet.cri import Sandbox, list_sandboxes
-from agent.kubelet.pod_resources import list_holds
-from agent.kubelet.sockets import CallError
+from agent.kubelet.cri import Sandbox
 from agent.model.claims import Claim, Claims
 from agent.model.devices import Gpu
 from agent.model.findings import GpuApi
 from agent.model.foreign import adopted
-from agent.model.holders import Hold, Holders, Process
+from agent.model.holders import Hold, Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import Subject
-from agent.model.paths import HostPath, under
 from agent.model.roles import DRA_DRIVER, api_of
 from agent.nvml.access import Nvml
-from agent.nvml.process import NvmlError
 from agent.services.ledger.claims import ClaimBook, claim_holds
+from agent.services.ledger.sources import Blind, Sources, is_ours
 from agent.state.shared import State
 
 # By then the kubelet has written an allocation down, and made its pod's directory.
@@ -38,7 +30,6 @@ _REFRESH_SECONDS = 10
 # For a new sandbox to come. Kubelets before 1.34 also list the pods that have ended, so it needs a limit.
 _SANDBOX_SECONDS = 120
 _SETTLE_SECONDS = 0.2
-_MPS_SERVER = "nvidia-cuda-mps"
 
 
 class _Outdated:
@@ -48,8 +39,7 @@ class _Outdated:
 class Ledger:
     def __init__(self, state: State, host: Host, nvml: Nvml, *, read_only: bool = False) -> None:
         self._state = state
-        self._host = host
-        self._nvml = nvml
+        self._sources = Sources(state, host, nvml)
         self._turn = anyio.Lock()
         self._recent: dict[Hold, float] = {}
         # A force-deleted pod leaves the checkpoint while it still runs. So entries are remembered, with the
@@ -58,7 +48,6 @@ class Ledger:
         self._stored = self._store.load() or frozenset()
         self._remembered = dict.fromkeys(self._stored, -inf)
         self._live: set[Hold] = set()
-        self._parsed: tuple[Entry | None, set[Hold]] = None, set()
         self._stopped: dict[Hold, float] = {}
         self.claims = ClaimBook(host, state.claims, None if read_only else state.findings.report)
 
@@ -84,8 +73,8 @@ class Ledger:
 
     async def is_running(self, claim: Claim) -> bool:
         """Whether a pod may still use it. The API server forgets a force-deleted pod before it has ended."""
-        blind: list[tuple[str | None, str]] = []
-        listed, sandboxes = await self._pod_resources(blind), await self._sandboxes()
+        blind: Blind = []
+        listed, sandboxes = await self._sources.pod_resources(blind), await self._sources.sandboxes(blind)
         return (
             bool(blind)
             or any(hold.claim == Subject(claim.namespace, claim.name) for hold in listed)
@@ -95,13 +84,17 @@ class Ledger:
     async def run(self) -> None:
         wake = partial(self._state.bus.publish, _Outdated())
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(partial(watch_directory, self._directory, wake, suffix=checkpoint.FILE_NAME))
+            tasks.start_soon(
+                partial(
+                    watch_directory, self._sources.checkpoint_directory, wake, suffix=checkpoint.FILE_NAME
+                )
+            )
             with self._state.bus.subscribe(_Outdated, Snapshot, Claims) as changes:
                 seen, due = None, 0.0
                 async for events in changes:
                     if any(isinstance(event, Claims) for event in events):
                         await anyio.sleep(_SETTLE_SECONDS)  # until the kubelet has had its answer
-                    entry = (self._host.entry(self._checkpoint()), self._state.claims.current)
+                    entry = (self._sources.checkpoint_entry(), self._state.claims.current)
                     if self._state.inventory.current.gpus and (entry != seen or anyio.current_time() > due):
                         seen, due = entry, anyio.current_time() + _REFRESH_SECONDS - 1
                         await self.refresh()
@@ -109,19 +102,20 @@ class Ledger:
 
     async def refresh(self, *, processes: bool = True) -> Holders:
         """Ask every source now. Without `processes` NVML is left out, and its last answer stands."""
-        running, unasked = await self._processes() if processes else (None, [])
+        unasked: Blind = []
+        running = await self._sources.processes(unasked) if processes else None
         async with self._turn:
-            blind: list[tuple[str | None, str]] = []
-            listed = await self._pod_resources(blind)
-            recorded = await self._checkpointed(blind)
+            blind: Blind = []
+            listed = await self._sources.pod_resources(blind)
+            recorded = await self._sources.checkpointed(blind)
             claimed = [hold for hold in listed if hold.resource == DRA_DRIVER]
             sandboxes = (
-                await self._sandboxes()
+                await self._sources.sandboxes([])  # without them, a pod holds as long as its directory lasts
                 if recorded or self._remembered or claimed or self._state.claims.current.by_uid
                 else {}
             )
             self._follow(recorded, sandboxes, self._between_sandboxes(recorded, listed, sandboxes))
-            holds = _merged(list(filter(_is_ours, listed)), [_named(hold, sandboxes) for hold in self._live])
+            holds = _merged(list(filter(is_ours, listed)), [_named(hold, sandboxes) for hold in self._live])
             known = {Hold(hold.resource, hold.ids) for hold in holds}
             holds += [hold for hold in self._recent_holds() if hold not in known]
             holds = [adopted(hold, self._state.inventory.current.gpus) for hold in holds]
@@ -182,73 +176,13 @@ class Ledger:
         if (left := frozenset(live - recorded)) != self._stored and self._store.save(left):
             self._stored = left
 
-    async def _pod_resources(self, blind: list[tuple[str | None, str]]) -> list[Hold]:
-        path = kubelet_path(self._host, self._state.settings.current.kubelet, "pod-resources/kubelet.sock")
-        try:
-            socket = self._host.resolve(path)
-            return await list_holds(self._host.local(socket)) if socket else []
-        except CallError as error:
-            blind.append((None, f"{path} does not answer: {error}"))
-            return []
-
-    async def _checkpointed(self, blind: list[tuple[str | None, str]]) -> set[Hold]:
-        path = self._checkpoint()
-        try:
-            if not (entry := self._host.entry(path)):  # nothing has ever been offered to this kubelet
-                return set()
-            if entry != self._parsed[0]:
-                settled = entry if entry.is_settled else None
-                read = partial(self._host.read, path, limit=checkpoint.MAX_BYTES)
-                holds = await off_loop(lambda: checkpoint.parse_checkpoint(read() or b""))
-                self._parsed = settled, set(filter(_is_ours, holds))
-            return self._parsed[1]
-        except ValueError as error:
-            blind.append((None, f"{path} cannot be read: {error}"))
-            return set()
-
-    async def _sandboxes(self) -> dict[str, Sandbox]:
-        runtime = self._state.runtime.current
-        with suppress(CallError):
-            if runtime and runtime.version and runtime.source:
-                return await list_sandboxes(self._host.local(HostPath(runtime.source)))
-        return {}
-
     def _is_live(self, hold: Hold, recorded: bool, sandboxes: dict[str, Sandbox]) -> bool:
         uid = (hold.pod and hold.pod.uid) or ""
         if uid in sandboxes:
             return sandboxes[uid].ready
         # It has not started yet, or the runtime does not say. Its directory lasts until it is cleaned up.
-        pods = kubelet_path(self._host, self._state.settings.current.kubelet, "pods")
-        return bool(self._host.resolve(under(pods, uid))) if self._host.resolve(pods) else recorded
-
-    async def _processes(self) -> tuple[list[Process], list[tuple[str | None, str]]]:
-        found = []
-        blind: list[tuple[str | None, str]] = []
-        for gpu in self._state.inventory.current.gpus:
-            instances = {(d.gpu_instance, d.compute_instance): d.uuid for d in gpu.mig_devices}
-            try:
-                answers = await self._nvml.processes(gpu)
-            except NvmlError as error:
-                blind.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
-                continue
-            for answer in answers:
-                name = self._host.text(f"/proc/{answer['pid']}/comm")
-                if not name.startswith(_MPS_SERVER):  # it is there for its clients, who are listed too
-                    device = instances.get(tuple(answer["instance"]), gpu.uuid)
-                    found.append(Process(answer["pid"], name, gpu.uuid, device))
-        return found, blind
-
-    def _checkpoint(self) -> HostPath:
-        socket = registration_socket(self._host, self._state.settings.current.kubelet)
-        return under(posixpath.dirname(socket), checkpoint.FILE_NAME)
-
-    def _directory(self) -> Path | None:
-        resolved = self._host.resolve(posixpath.dirname(self._checkpoint()))
-        return self._host.local(resolved) if resolved else None
-
-
-def _is_ours(hold: Hold) -> bool:
-    return hold.resource.startswith("nvidia.com/")
+        has_directory = self._sources.has_directory(uid)
+        return recorded if has_directory is None else has_directory
 
 
 def _named(hold: Hold, sandboxes: dict[str, Sandbox]) -> Hold:

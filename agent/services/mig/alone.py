@@ -8,7 +8,6 @@ import anyio
 
 from agent.errors import AgentError
 from agent.host.tree import Host
-from agent.model.inventory import DriverState, Snapshot
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.ledger.ledger import Ledger
 from agent.services.node.requests import stored_requests
@@ -36,10 +35,7 @@ async def workshop(settings: Settings, *, may_change: bool) -> AsyncIterator[Wor
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(driver.run)
-            with state.bus.subscribe(Snapshot) as changes:
-                while state.inventory.current.state is DriverState.STARTING:
-                    await changes.wait()
-            if not (snapshot := state.inventory.current).driver or not snapshot.gpus:
+            if not (snapshot := await driver.first_look()).driver or not snapshot.gpus:
                 causes = [f"{cause.code}: {cause.message} {cause.fix}" for cause in snapshot.findings]
                 raise AgentError(causes[0] if causes else "This node has no NVIDIA GPU.")
             yield Workshop(state, host, driver, Ledger(state, host, driver.nvml, read_only=not may_change))

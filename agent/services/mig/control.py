@@ -13,8 +13,8 @@ from agent.host.tree import Host
 from agent.host.writer import HostWriter
 from agent.kubelet.sockets import short_address
 from agent.model.paths import RUN_DIR, under
+from agent.services.mig.audience import Outcome, Stage
 from agent.services.mig.journal import Order
-from agent.services.mig.procedure import Outcome, Stage
 from agent.settings.document import MAX_BYTES, ConfigText
 
 SOCKET = under(RUN_DIR, "mig.sock")

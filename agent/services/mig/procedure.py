@@ -27,8 +27,6 @@ from agent.services.mig.systemd import active_clients, switch_units, systemctl
 from agent.settings.mig import MigSettings
 from agent.state.shared import State
 
-__all__ = ["Audience", "Outcome", "Procedure", "Stage"]
-
 _SOON_SECONDS, _RECHECK_SECONDS = 0.1, 2
 
 log = Log("mig")

@@ -30,20 +30,23 @@ async def keep_daemons(host: Host, report: Report) -> None:
 
     try:
         async with anyio.create_task_group() as tasks:
-            current, seen = Orders(), None
+            current, seen, failure = Orders(), None, None
             while True:
-                if (entry := host.entry(orders.path)) != seen:
+                if (entry := host.entry(orders.path)) != seen or failure:
                     seen, current = entry, orders.load() or current
-                    if current.daemons:
-                        _prepare(host, current)
+                    failure = _prepare(host, current) if current.daemons else None
                 for uuid, daemon in daemons.items():
                     # Limits reach only servers that start later, so new ones take a new daemon.
                     if daemon.limits != current.daemons.get(uuid):
                         daemon.limits = None
-                for uuid in current.daemons.keys() - daemons.keys():
+                missing = current.daemons.keys() - daemons.keys()
+                for uuid in () if failure else missing:
                     daemons[uuid] = Daemon(host, uuid, current.daemons[uuid])
                     tasks.start_soon(run, uuid)
-                status.save({uuid: d.status if d.limits else DaemonStatus() for uuid, d in daemons.items()})
+                status.save(
+                    dict.fromkeys(missing, DaemonStatus(error=failure))
+                    | {uuid: d.status if d.limits else DaemonStatus() for uuid, d in daemons.items()}
+                )
                 await anyio.sleep(_POLL_SECONDS)
     finally:
         for daemon in daemons.values():
@@ -60,10 +63,15 @@ def keeper_runs(host: Host) -> bool:
     return False
 
 
-def _prepare(host: Host, orders: Orders) -> None:
+def _prepare(host: Host, orders: Orders) -> str | None:
+    """Why no daemon can start, if so. That is no reason to end those that run."""
     writer = HostWriter(host)
-    for name, path in orders.files.items():
-        writer.link(under(DRIVER_LINKS, name), path)
-    writer.directory(SHM)
-    writer.place(SHM).chmod(0o1777)  # clients run as any user
-    provide_nodes(host, orders.nodes)
+    try:
+        for name, path in orders.files.items():
+            writer.link(under(DRIVER_LINKS, name), path)
+        writer.directory(SHM)
+        writer.place(SHM).chmod(0o1777)  # clients run as any user
+        provide_nodes(host, orders.nodes)
+    except OSError as error:
+        return f"its files cannot be made: {error}"
+    return None

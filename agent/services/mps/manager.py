@@ -78,9 +78,9 @@ class MpsManager:
 
     def _shared(self) -> dict[str, Role]:
         """MPS does not begin on a GPU that is somebody else's: exclusive mode would break their work."""
-        findings = self._state.findings.current.all
-        held = {finding.device for finding in findings if finding.code in _NOT_OURS} - self._modes.keys()
-        if any(finding.code == OTHER_PLUGIN_SERVES.code for finding in findings):
+        findings = self._state.findings.current
+        held = {finding.device for finding in findings.all if finding.code in _NOT_OURS} - self._modes.keys()
+        if findings.first(OTHER_PLUGIN_SERVES):
             held |= self._state.roles.current.by_uuid.keys() - self._modes.keys()
         return {
             uuid: role

@@ -64,7 +64,7 @@ class NodeStatus:
             self._unready_since = monotonic()
 
         # A start that the API server holds up must not make every node write to it when it is back.
-        outage = any(f.code == problems.API_UNREACHABLE.code for f in self._state.findings.current.all)
+        outage = self._state.findings.current.first(problems.API_UNREACHABLE) is not None
         if outage or self._cut_off_until is None:
             self._cut_off_until = monotonic()
         since = self._unready_since

@@ -106,7 +106,7 @@ class NodeWriter:
             self._state.findings.report("kube/contest")
 
     def _stands(self, problem: Problem) -> bool:
-        return any(finding.code == problem.code for finding in self._state.findings.current.all)
+        return self._state.findings.current.first(problem) is not None
 
 
 def _subject(patch: Patch) -> str:

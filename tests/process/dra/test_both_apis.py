@@ -78,3 +78,11 @@ async def test_the_device_plugin_waits_for_nvidias_dra_driver_and_for_its_pods(r
     assert await rig.kubelet.offered(1) == rig.uuids[1:]
     del rig.kubelet.dra.prepared[claim.uid]
     await rig.kubelet.offered(2)
+
+
+async def test_a_gpu_that_is_dras_does_not_spoil_the_single_mig_strategy(make_rig):
+    rig = await make_rig(mig={0: ["3g.20gb", "3g.20gb"]})
+    await rig.start("--set=dra.devices=1", "--mig-strategy=single")
+    await rig.kubelet.offered(2)
+    product = "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+    await rig.api.labelled({"nvidia.com/gpu.product": product, "nvidia.com/gpu.count": "2"})

@@ -227,3 +227,17 @@ async def test_a_claims_spec_follows_the_driver(rig):
     rig.node.install_driver("570.133.20")
     rig.api.set_labels({RELEASE_LABEL: None})
     await eventually(lambda: "libcuda.so.570.133.20" in str(rig.specs()))
+
+
+async def test_an_agent_that_has_waited_knows_what_its_predecessor_prepared_meanwhile(rig):
+    await rig.start(ALONE)
+    first = rig.agent
+    await rig.start(ALONE, registers=False)
+    await rig.agent.status(lambda report: report["reason"] == "agent-lock-held")
+    claim = await rig.prepared(rig.names[0], pods=["late"])
+    await first.stop()
+    await rig.kubelet.dra.registered(2)
+    await rig.holders("pod default/late")
+    assert not [line for line in rig.agent.lines if "Learned of a claim" in line]
+    await rig.end(claim)
+    assert rig.records() == []

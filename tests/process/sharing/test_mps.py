@@ -158,3 +158,19 @@ async def test_a_lost_record_costs_no_client_its_daemon_and_no_gpu_its_mode(
     kubelet.end(client)
     await kubelet.offered(2)
     assert (node.mps_daemons(), modes(node)) == ([], [0, 0])
+
+
+async def test_a_keeper_that_cannot_make_its_files_says_so_and_spares_running_daemons(
+    node, kubelet, configs, start
+):
+    configs.put(default=renamed(2, "mps", devices=[0]))
+    agent = await start()
+    await kubelet.offered(2, SHARED)
+    [daemon] = node.mps_daemons()
+    (shm := node.path("/dev/shm/gpu-node-agent-mps")).rmdir()
+    shm.touch()
+    configs.put(default=renamed(2, "mps"))
+    await finds(agent, "mps-failed", "its files cannot be made")
+    shm.unlink()
+    await kubelet.offered(4, SHARED)
+    assert daemon.pid in [each.pid for each in node.mps_daemons()]

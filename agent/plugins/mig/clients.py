@@ -1,0 +1,68 @@
+"""Other DaemonSets that keep GPUs open. They are paused by their labels for the time of a change."""
+
+from time import monotonic
+
+from agent.kube.api import Json, Target
+from agent.kube.errors import ApiError
+from agent.model.coordination import DEPLOY
+from agent.plugin import Context
+from agent.settings.mig import MigSettings
+from agent.state.plugins import Phase
+
+_PAUSED = "paused-for-mig-change"
+# By component, the plugin of ours that does its job. While that runs, the label is ours and is left alone.
+_CLIENTS = {
+    "client": "",
+    "dcgm": "",
+    "nvsm": "",
+    "dcgm-exporter": "metrics",
+    "device-plugin": "device_plugin",
+    "gpu-feature-discovery": "labeller",
+}
+# Without leave to list pods, they get a pod's usual grace period.
+_BLIND_SECONDS = 30
+
+
+class Clients:
+    def __init__(self, context: Context[MigSettings]) -> None:
+        self._context = context
+        self._paused_since: float | None = None
+
+    def pause(self, paused: bool) -> None:
+        self._paused_since = (self._paused_since or monotonic()) if paused else None
+
+    def swaps(self) -> dict[str, tuple[str, str]]:
+        """By label, the value to replace and its replacement."""
+        return dict.fromkeys(self._labels(), ("true", _PAUSED) if self._paused_since else (_PAUSED, "true"))
+
+    def present(self) -> list[str]:
+        node = self._context.state.node.current
+        return [key for key in self._labels() if node and node.labels.get(key) in ("true", _PAUSED)]
+
+    async def in_the_way(self) -> str | None:
+        context, keys, now = self._context, self.present(), monotonic()
+        waited, limit = now - (self._paused_since or now), context.settings.client_timeout
+        here = f"spec.nodeName={context.state.settings.current.node_name}"
+        try:
+            pods = await context.api.call("list", Target("pods"), fieldSelector=here)
+        except ApiError:
+            return (
+                "Giving the paused GPU clients time to end." if waited < min(limit, _BLIND_SECONDS) else None
+            )
+        left = [pod["metadata"]["name"] for pod in pods.get("items") or () if _is_client(pod, keys)]
+        return (
+            f"Waiting for the GPU clients {', '.join(left[:5])} to end." if left and waited < limit else None
+        )
+
+    def _labels(self) -> list[str]:
+        plugins = self._context.state.plugins.current.by_name
+        ours = {name for name, status in plugins.items() if status.phase is not Phase.DISABLED}
+        return [DEPLOY + component for component, plugin in _CLIENTS.items() if plugin not in ours]
+
+
+def _is_client(pod: Json, keys: list[str]) -> bool:
+    """Only a DaemonSet's pod goes when its label does."""
+    owners = pod["metadata"].get("ownerReferences") or ()
+    return any(owner["kind"] == "DaemonSet" for owner in owners) and bool(
+        pod["spec"].get("nodeSelector", {}).keys() & keys
+    )

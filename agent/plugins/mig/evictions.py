@@ -1,0 +1,37 @@
+"""Asks the pods that are in the way of a change to leave."""
+
+from time import monotonic
+
+from agent.kube.api import Api, Json, Target
+from agent.kube.errors import ApiError
+from agent.model.holders import Hold
+from agent.model.node import Subject
+
+_AGAIN_SECONDS = 5
+
+
+class Evictions:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._asked: dict[Subject, tuple[float, str]] = {}
+
+    async def press(self, holds: list[Hold]) -> str:
+        """Says how it is going."""
+        pods = dict.fromkeys(hold.pod for hold in holds if hold.pod and hold.pod.name)
+        for pod in pods:
+            if monotonic() > self._asked.get(pod, (0, ""))[0]:
+                self._asked[pod] = (monotonic() + _AGAIN_SECONDS, await self._evict(pod))
+        return " ".join(dict.fromkeys(self._asked[pod][1] for pod in pods))
+
+    async def _evict(self, pod: Subject) -> str:
+        eviction: Json = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+        if pod.uid:  # not a new pod of the same name
+            eviction["deleteOptions"] = {"preconditions": {"uid": pod.uid}}
+        try:
+            await self._api.call("create", Target("pods/eviction", pod.name, pod.namespace), eviction)
+        except ApiError as error:
+            if error.status == 429:
+                return f"A disruption budget keeps {pod.namespace}/{pod.name} from being evicted."
+            if error.status not in (404, 409):
+                return f"Eviction fails: {error.finding().message}"
+        return "Evicting."
