@@ -281,6 +281,7 @@ def _prepare_change(world, random):
     if world.intent.layout_may_fail:
         world.choose_layout(_another(random, LAYOUTS, world.intent.layout))
     _push_through(world, "the present layout", lambda: _has_layout(world))
+    world.settle()  # or a claim's instance would meet the failure that is meant for the change
     return _another(random, LAYOUTS, world.intent.layout)
 
 
@@ -306,12 +307,19 @@ def _has_layout(world):
     return _says(world, "success", world.intent.layout) and not to_change(world.machine, world.intent.layout)
 
 
+def _is_rolled_back(world):
+    return _says(world, "failed", "The former layout is back")
+
+
 def fail_mig_step(world, random):
     layout = _prepare_change(world, random)
     before = [layout_of(world.machine.gpus[index]) for index in LAYOUTS[layout]]
     world.sim.fail_mig_call(random.randint(1, MIG_CALLS))
     world.choose_layout(layout)
-    _push_through(world, "the rollback", lambda: _says(world, "failed", "The former layout is back"))
+    _push_through(world, "the rollback", lambda: _is_rolled_back(world) or _has_layout(world))
+    if not _is_rolled_back(world):  # the failure has met a claim's instance instead
+        world.tally["MIG failures that met a claim"] += 1
+        return
     world.intent.layout_may_fail = True
     if (after := [layout_of(world.look().gpus[index]) for index in LAYOUTS[layout]]) != before:
         raise ViolationError([f"no_leak: the rollback left {after}, not {before}"])
@@ -369,6 +377,8 @@ def freeze_state_directory(world, random):
 
     world.mend("state")
     world.until("a read-only directory", lambda: remount("ro"))
+    # As after a disk error, it is the file system and not the mount. A new container would keep that flag.
+    remount("bind,rw")
     _unwritable(world, random, lambda: remount("rw"))
 
 

@@ -9,6 +9,7 @@ from itertools import combinations, product
 from agent.sim.state import ComputeMode
 from tests.chaos.scenario import (
     CLAIM,
+    CONFIGS,
     DRA,
     LAYOUT_LABEL,
     LAYOUTS,
@@ -238,6 +239,8 @@ def _resources_in_use(machine, intent):
             found.add(resource_of(intent.config, gpu.index, profile))
             if profile and machine.holders(gpu.index):
                 found.add(MIG + profile)
+        if gpu.index in intent.unreadable:  # nobody can tell that it is free, so it keeps its former name
+            found |= {resource_of(config, gpu.index) for config in CONFIGS}
     return found
 
 

@@ -255,7 +255,7 @@ MIG_FAILED = Problem(
     "mig-failed",
     ERROR,
     "The MIG config could not be applied.",
-    "Correct the label or the file. `gpu-agent mig plan CONFIG` tries one without changing anything.",
+    "Remove the cause, or correct the label or the file. `gpu-agent mig plan CONFIG` is a dry run.",
 )
 
 # Health. Each signal of the policy in `docs/health.md` is a code too.
