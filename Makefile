@@ -3,6 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 
+# The tests start over a thousand Python processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.11 \

@@ -1,5 +1,3 @@
-import sys
+from agent.cli import run_and_exit
 
-from agent.cli import main
-
-sys.exit(main())
+run_and_exit()

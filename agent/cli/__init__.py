@@ -5,11 +5,13 @@ chosen one is imported, so `run` never pays for the simulator or for terminal ta
 """
 
 import argparse
+import errno
 import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from agent import __version__
 from agent.errors import AgentError
@@ -30,6 +32,11 @@ COMMANDS = {
 }
 
 
+def run_and_exit() -> NoReturn:
+    """Skips the interpreter's teardown, which crashes if an abandoned thread is still in native code."""
+    os._exit(main())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     gc.disable()  # imports make no garbage, and looking for some would take a sixth of the start-up
     words = list(sys.argv[1:] if argv is None else argv)
@@ -48,7 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.freeze()
     gc.enable()
     try:
-        return int(arguments.run(arguments))
+        try:
+            return int(arguments.run(arguments))
+        finally:
+            print(end="", flush=True)  # nothing does at exit
     except AgentError as error:
         for line in str(error).split("\n"):
             print(f"gpu-agent: {printable(line)}", file=sys.stderr)
@@ -56,6 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader left, as `| head` does. Keep the interpreter's last flush quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # the reader left, as `| head` does
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        print(f"gpu-agent: cannot write {error.filename or 'the output'}: {error.strerror}", file=sys.stderr)
+        return 1

@@ -1,6 +1,7 @@
 """These tests run the real `gpu-agent` process on a simulated node."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -11,6 +12,9 @@ from agent.sim.apiserver import StandInApiServer
 from agent.sim.demo.process import clean_environment
 from agent.sim.kubelet import StandInKubelet
 from agent.sim.node import SimNode
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

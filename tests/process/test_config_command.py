@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -80,3 +82,13 @@ def test_check_and_schema_know_the_sharing_rules(gpu_agent, tmp_path):
     rule = block["resources"]["items"]
     assert block["renameByDefault"]["type"] == "boolean"
     assert (rule["required"], rule["properties"]["replicas"]["minimum"]) == (["name", "replicas"], 2)
+
+
+def test_output_to_a_full_disk_is_one_line_of_error():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "agent", "config", "show"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "gpu-agent: cannot write the output: No space left on device\n",
+    )

@@ -22,14 +22,16 @@ def links(index: int, peers: list[int]) -> dict[str, Any]:
 
 
 def nvlinks_up(handle: Any) -> list[int] | None:
-    """None if the GPU has no NVLink at all."""
+    """None if the GPU has no NVLink at all, or if they cannot all be read."""
     states = {}
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         try:
             states[link] = pynvml.nvmlDeviceGetNvLinkState(handle, link)
         except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:  # past the last one; that code is only a gap
+            if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # past the last one
                 break
+            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:  # which is only a gap
+                return None
     return [link for link, state in states.items() if state] if states else None
 
 
