@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+# Lab nodes that run side by side. Each spends most of its time waiting.
+NODES ?= 2
 
 # The tests start over a thousand Python processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -38,7 +40,7 @@ install-test: $(VENV)/.dev ## Install from a wheel and from git, and run the dem
 	$(BIN)/pytest -n 2 tests/packaging/test_install.py $(ARGS)
 
 e2e: $(VENV)/.dev ## Test the image and the chart on a real kubelet (needs root and Debian)
-	$(BIN)/pytest tests/e2e --durations=5 $(ARGS)
+	$(BIN)/pytest tests/e2e -n $(NODES) --dist loadscope --durations=5 $(ARGS)
 
 chaos: $(VENV)/.dev ## Run a seeded campaign of faults there; ARGS='--seed 7 --faults 1000'
 	$(BIN)/python -m tests.chaos $(ARGS)

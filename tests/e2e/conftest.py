@@ -1,4 +1,4 @@
-"""One node serves every test. Each test finds it with no driver, agent, pods or labels, and with CDI on."""
+"""Each worker has one node. A test finds it with no driver, agent, pods or labels, and with CDI on."""
 
 from pathlib import Path
 

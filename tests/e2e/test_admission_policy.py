@@ -119,7 +119,7 @@ def test_token_changes_only_the_agents_keys_on_its_own_node(node, sim, release):
     )
     for wishes in ({"probe": wish}, {"probe": Wish()}):
         for _ in range(5):
-            if step := next_patch(view_of(node.get("node", NAME)), wishes, "2030-01-01T00:00:00Z"):
+            if step := next_patch(view_of(node.itself()), wishes, "2030-01-01T00:00:00Z"):
                 assert refusals(agent, patch(NAME, step.body, content=step.content, dry=False)) == [None]
         assert step is None
         assert node.taints() == list(wishes["probe"].taints)

@@ -187,7 +187,7 @@ class WithAnyGates:
         agent.kill()
         agent.await_running(restarts=1)
         pod.nudge_until("the next prepare to hang", lambda: setters() - first)
-        wiped = {each["metadata"]["uid"] for each in node.get("resourceslices")["items"]}
+        wiped = {each["metadata"]["uid"] for each in node.slices()}
         node.restart("kubelet")
         assert "waiting" in pod.container()["state"]
 
@@ -199,7 +199,7 @@ class WithAnyGates:
         assert gpus[1]["time_slice"] == 3
         eventually(
             "the kubelet to wipe the slices",
-            lambda: {each["metadata"]["uid"] for each in node.get("resourceslices")["items"]},
+            lambda: {each["metadata"]["uid"] for each in node.slices()},
             wiped.isdisjoint,
         )
         eventually("the slices to come back", lambda: claims.on_offer(node), offered.__eq__)
@@ -307,7 +307,7 @@ class TestWithAlphaGates(WithAnyGates):
     def test_a_pod_that_asks_for_the_extended_resource_gets_a_claim(self, node):
         pod = Claimant.start(node, gpus=2)
         assert len(pod.nodes()) == 2
-        assert pod.status()["extendedResourceClaimStatus"]["resourceClaimName"]
+        assert pod.pod_status()["extendedResourceClaimStatus"]["resourceClaimName"]
 
     def test_separate_claims_share_a_gpu_by_memory(self, node, sim):
         gpu = sim.show()["gpus"][T4]

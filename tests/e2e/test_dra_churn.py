@@ -109,7 +109,7 @@ def test_no_gpu_is_ever_held_through_both_apis(node, sim, release, verdicts):
             started += 1
             if started > AT_ONCE and started % PODS_PER_SPLIT == 0:
                 give_dra(node, split := chance.sample(range(8), chance.randint(3, 5)))
-        for pod in node.get("pods")["items"]:
+        for pod in node.pods():
             name, status = pod["metadata"]["name"], pod["status"]
             if name in in_flight and status["phase"] in ("Succeeded", "Failed"):
                 deadline = time.monotonic() + PATIENCE

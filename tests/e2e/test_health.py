@@ -54,5 +54,5 @@ def test_a_faulty_gpu_stays_withdrawn_across_a_crash_until_it_is_reset_or_cleare
     node.await_condition("Xid79", CONDITION)
     node.kubectl("annotate", "node", NAME, f"{CLEAR}={index}")
     node.await_label(LABEL, "true")
-    eventually("the annotation to go", lambda: CLEAR not in node.get("node", NAME)["metadata"]["annotations"])
+    eventually("the annotation to go", lambda: CLEAR not in node.itself()["metadata"]["annotations"])
     assert (agent.findings(), pod.restarts()) == ({}, 0)

@@ -62,7 +62,7 @@ def monitor(node):
 
 def await_state(node, state, words):
     def read():
-        metadata = node.get("node", NAME)["metadata"]
+        metadata = node.itself()["metadata"]
         return metadata["labels"].get(f"{LABEL}.state"), metadata["annotations"].get(
             "gpu-node-agent/mig-reason"
         )

@@ -41,12 +41,12 @@ def usual_status_period(node):
 
 
 def annotation(node, key):
-    return node.get("node", NAME)["metadata"]["annotations"].get(f"gpu-node-agent/{key}", "")
+    return node.itself()["metadata"]["annotations"].get(f"gpu-node-agent/{key}", "")
 
 
 def containers(node):
     """The ID of each workload's container, if it runs."""
-    statuses = (pod["status"].get("containerStatuses", [{}])[0] for pod in node.get("pods")["items"])
+    statuses = (pod["status"].get("containerStatuses", [{}])[0] for pod in node.pods())
     return sorted(status["containerID"] for status in statuses if "running" in status.get("state", {}))
 
 

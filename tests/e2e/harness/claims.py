@@ -73,14 +73,11 @@ class Claimant(Workload):
         ]
         return cls.create(node, 0, containers=specs, resourceClaims=[{"name": alias, **source}])
 
-    def status(self):
-        return self.node.get("pod", self.name)["status"]
-
     def await_all_running(self):
         def running(status):
             return status["phase"] == "Running" and all(each["ready"] for each in status["containerStatuses"])
 
-        eventually(f"all of {self.name} to run", self.status, running)
+        eventually(f"all of {self.name} to run", self.pod_status, running)
 
     def nodes(self, name=None):
         """The device nodes of GPUs and of MIG instances that a container has."""
@@ -93,8 +90,9 @@ class Claimant(Workload):
 
     def await_event(self, reason, words):
         def messages():
-            selector = f"--field-selector=reason={reason},involvedObject.name={self.name}"
-            return " ".join(event["message"] for event in self.node.get("events", selector)["items"])
+            selector = f"fieldSelector=reason={reason},involvedObject.name={self.name}"
+            events = self.node.read(f"/api/v1/namespaces/default/events?{selector}")["items"]
+            return " ".join(event["message"] for event in events)
 
         return eventually(f"{self.name} to be told: {words}", messages, lambda seen: words in seen)
 
@@ -112,7 +110,7 @@ class Claimant(Workload):
 
 
 def slices(node):
-    return [each["spec"] for each in node.get("resourceslices")["items"]]
+    return [each["spec"] for each in node.slices()]
 
 
 def published(node):

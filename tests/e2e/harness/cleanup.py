@@ -11,7 +11,8 @@ LEFTOVERS = (
 
 def clean(node):
     node.kubectl("delete", "pods", "--all", "--wait=false")
-    if node.kubectl("get", "resourceclaims", "--output=name"):  # their pods cannot end without the agent
+    claims = node.read("/apis/resource.k8s.io/v1/namespaces/default/resourceclaims")
+    if claims["items"]:  # their pods cannot end without the agent
         end_all(node)
     Release(node).uninstall()
     node.kubectl("delete", "pods,resourceslices", "--all")

@@ -3,13 +3,16 @@
 import atexit
 import json
 import shutil
+import socket
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
+from http.client import HTTPConnection
 from pathlib import Path
 
-from tests.e2e.harness.shell import LAB, run
+from tests.e2e.harness.shell import LAB, CommandError, run
 from tests.e2e.harness.waiting import eventually
 
 NAME = "gpu-node"
@@ -48,6 +51,7 @@ class Node:
     def __init__(self, state):
         self.state = state
         self._runtime = PLAIN_RUNTIME
+        self._proxy = None
 
     def _lab(self, verb, *arguments, **options):
         return run(LAB / "node", verb, self.state, *arguments, **options)
@@ -58,6 +62,8 @@ class Node:
 
     def down(self):
         self._lab("down")
+        if self._proxy:  # it has ended with the node
+            self._proxy.communicate()
 
     def load(self, archive):
         self._lab("load", archive)
@@ -98,6 +104,37 @@ class Node:
     def kubectl(self, *arguments, stdin=""):
         return self.run("kubectl", *arguments, stdin=stdin)
 
+    def read(self, path):
+        """One GET. Tests poll, and starting kubectl for each would take a fifth of their CPU time."""
+        if self._proxy is None:
+            command = [
+                LAB / "node",
+                "exec",
+                self.state,
+                "kubectl",
+                "proxy",
+                f"--unix-socket={self.state}/api",
+            ]
+            self._proxy = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            self._proxy.stdout.readline()  # it listens
+        with closing(HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(f"{self.state}/api")
+            connection.request("GET", path)
+            body = (response := connection.getresponse()).read()
+        if response.status != 200:
+            raise CommandError(f"GET {path} gave {response.status}: {body}")
+        return json.loads(body)
+
+    def itself(self):
+        return self.read(f"/api/v1/nodes/{NAME}")
+
+    def pods(self, namespace="default"):
+        return self.read(f"/api/v1/namespaces/{namespace}/pods")["items"]
+
+    def slices(self):
+        return self.read("/apis/resource.k8s.io/v1/resourceslices")["items"]
+
     def get(self, *arguments):
         return json.loads(self.kubectl("get", "--output=json", *arguments))
 
@@ -106,7 +143,7 @@ class Node:
         return json.loads(self.kubectl("create", *options, stdin=json.dumps(manifest)))
 
     def labels(self):
-        return self.get("node", NAME)["metadata"]["labels"]
+        return self.itself()["metadata"]["labels"]
 
     def label(self, *changes):
         """Each as `key=value`, or `key-` to remove it."""
@@ -116,18 +153,18 @@ class Node:
         eventually(f"the label {key}={value}", self.labels, lambda seen: seen.get(key) == value)
 
     def taints(self):
-        return [taint["key"] for taint in self.get("node", NAME)["spec"].get("taints", ())]
+        return [taint["key"] for taint in self.itself()["spec"].get("taints", ())]
 
     def await_condition(self, reason, kind="GPUReady"):
         def read():
-            conditions = self.get("node", NAME)["status"]["conditions"]
+            conditions = self.itself()["status"]["conditions"]
             return next((each for each in conditions if each["type"] == kind), {})
 
         return eventually(f"{kind} to say {reason}", read, lambda seen: seen.get("reason") == reason)
 
     def forget(self):
         """Take off the Node what agents and tests have put there, and delete its Events."""
-        node = self.get("node", NAME)
+        node = self.itself()
 
         def foreign(key):
             return not key.partition("/")[0].endswith("kubernetes.io")
@@ -150,7 +187,7 @@ class Node:
         self.kubectl("delete", "--raw", "/api/v1/namespaces/default/events")
 
     def allocatable(self, resource="nvidia.com/gpu"):
-        return int(self.get("node", NAME)["status"]["allocatable"].get(resource, 0))
+        return int(self.itself()["status"]["allocatable"].get(resource, 0))
 
     def await_allocatable(self, count, resource="nvidia.com/gpu"):
         eventually(f"{count} of {resource}", lambda: self.allocatable(resource), lambda seen: seen == count)
@@ -158,7 +195,7 @@ class Node:
     def await_capacity(self, count, resource="nvidia.com/gpu"):
         eventually(
             f"a capacity of {count} of {resource}",
-            lambda: self.get("node", NAME)["status"]["capacity"].get(resource),
+            lambda: self.itself()["status"]["capacity"].get(resource),
             lambda seen: seen == str(count),
         )
 

@@ -12,8 +12,11 @@ class Pod:
     def _kubectl(self, verb, *arguments, stdin=""):
         return self.node.kubectl(verb, "--namespace", self.namespace, *arguments, stdin=stdin)
 
+    def pod_status(self):
+        return self.node.read(f"/api/v1/namespaces/{self.namespace}/pods/{self.name}")["status"]
+
     def container(self):
-        status = self.node.get("pod", self.name, "--namespace", self.namespace)["status"]
+        status = self.pod_status()
         assert "containerStatuses" in status, status
         return status["containerStatuses"][0]
 

@@ -17,7 +17,7 @@ class Agent(Pod):
     def status(self):
         """`/status`, by way of the API server: cheaper to poll than a command in the pod."""
         proxy = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}/proxy"
-        return json.loads(self.node.kubectl("get", "--raw", f"{proxy}/status"))
+        return self.node.read(f"{proxy}/status")
 
     def requests(self):
         """What the API server has recorded of this pod. A watch has one entry as it opens, one as it ends."""
@@ -59,7 +59,7 @@ class Release:
         eventually("the agent's pod to go", self.pods, lambda pods: not pods)
 
     def pods(self):
-        found = self.node.get("pods", "--namespace", NAMESPACE)["items"]
+        found = self.node.pods(NAMESPACE)
         return [Agent(self.node, pod["metadata"]["name"], NAMESPACE) for pod in found]
 
     def agent(self):

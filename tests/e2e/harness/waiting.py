@@ -11,7 +11,7 @@ PATIENCE = 90
 def eventually(what, read, accept=bool):
     """Return the first value of `read()` that `accept` takes. A failed command or assertion means not yet."""
     __tracebackhide__ = True
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while True:
         try:
             seen = read()
@@ -19,6 +19,6 @@ def eventually(what, read, accept=bool):
                 return seen
         except AssertionError as error:
             seen = error
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > PATIENCE:
             pytest.fail(f"gave up waiting for {what}; last seen: {seen}")
-        time.sleep(0.2)
+        time.sleep(min(0.2 + waited / 10, 1))  # a read may start a program, and other nodes need the cores
