@@ -23,7 +23,7 @@ demo: $(VENV)/.agent ## Run the agent on a simulated node; ARGS=--keep leaves it
 	$(BIN)/gpu-agent demo $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests that need no root, GPU, cluster or network
-	$(BIN)/pytest -n auto tests --ignore=tests/e2e --ignore=tests/hardware \
+	$(BIN)/pytest -n auto --dist worksteal tests --ignore=tests/e2e --ignore=tests/hardware \
 		--ignore=tests/packaging/test_install.py $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the layering of imports

@@ -45,7 +45,7 @@ def test_container_restarted_after_an_upgrade_gets_the_new_driver(node, sim, rel
     eventually(
         "the agent to serve the new driver",
         agent.status,
-        lambda seen: seen["ready"] and seen["driver"]["version"] == "570.133.20",
+        lambda seen: seen["reason"] == "serving" and seen["driver"]["version"] == "570.133.20",
     )
     pod.kill()
     pod.await_running(restarts=1)

@@ -78,7 +78,9 @@ async def test_a_driver_is_followed_as_it_arrives_in_parts_changes_and_goes(make
         await agent.status(lambda report: report["driver"]["version"] == "570.86.15")
 
         node.install_driver("565.77")
-        await agent.status(lambda report: report["ready"] and report["driver"]["version"] == "565.77")
+        await agent.status(
+            lambda report: report["reason"] == "serving" and report["driver"]["version"] == "565.77"
+        )
         assert not agent.events(code="plugin-failed")
 
 

@@ -23,9 +23,10 @@ _FOREIGN = {"KUBECONFIG", *(name for alias in ALIASES for name in alias.variable
 def clean_environment() -> dict[str, str]:
     """This shell's variables, less those that would aim the agent at a real node or cluster."""
     ours = ("GPU_AGENT_", "KUBERNETES_")
-    return {
+    kept = {
         name: text for name, text in os.environ.items() if not name.startswith(ours) and name not in _FOREIGN
     }
+    return kept | {"SSL_CERT_FILE": os.devnull}  # as in the image: parsing the CAs can double the start-up
 
 
 class AgentProcess:
@@ -91,7 +92,7 @@ class AgentProcess:
         url, report = await self.url(), {}
         with anyio.move_on_after(_PATIENCE_SECONDS):
             while not condition(report := await anyio.to_thread.run_sync(fetch_status, url)):  # noqa: ASYNC110
-                await anyio.sleep(0.02)
+                await anyio.sleep(0.05)
             return report
         raise self._gave_up(f"another status than {json.dumps(report)}")
 

@@ -124,7 +124,9 @@ async def test_a_driver_that_goes_or_changes_is_no_gpus_fault(make_node, watched
         for version in (NEW_DRIVER, "565.77"):
             node.install_driver(version)
             await agent.status(
-                lambda report, version=version: report["ready"] and report["driver"]["version"] == version
+                lambda report, version=version: (
+                    report["reason"] == "serving" and report["driver"]["version"] == version
+                )
             )
         await kubelet.offered(4)
         assert not [line for line in agent.lines if "is withdrawn" in line]

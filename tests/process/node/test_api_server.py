@@ -74,7 +74,9 @@ async def test_gpus_are_served_through_an_outage_and_the_node_catches_up(node, k
         api.go_down()
         api.set_labels({COUNT: None})
         node.install_driver("570.133.20")
-        await agent.status(lambda seen: seen["ready"] and seen["driver"]["version"] == "570.133.20")
+        await agent.status(
+            lambda seen: seen["reason"] == "serving" and seen["driver"]["version"] == "570.133.20"
+        )
         api.come_back()
         await api.labelled({VERSION: "570.133.20", COUNT: "4"})
         await agent.status(lambda report: not report["findings"])

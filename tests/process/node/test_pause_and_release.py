@@ -23,7 +23,9 @@ async def test_each_label_pauses_its_own_plugin(node, kubelet, api, run_agent):
         api.set_labels({PLUGIN: None, DISCOVERY: "paused-for-mig-change"})
         await kubelet.offered(4)
         node.install_driver("570.133.20")
-        report = await agent.status(lambda seen: seen["ready"] and seen["driver"]["version"] == "570.133.20")
+        report = await agent.status(
+            lambda seen: seen["reason"] == "serving" and seen["driver"]["version"] == "570.133.20"
+        )
         assert report["plugins"]["labeller"]["state"] == "paused"
         assert api.labels[VERSION] == "550.90.07"
 
