@@ -1,5 +1,7 @@
 """Each worker has one node. A test finds it with no driver, agent, pods or labels, and with CDI on."""
 
+import os
+import re
 from pathlib import Path
 
 import pytest
@@ -14,10 +16,22 @@ from tests.e2e.harness.simulator import Simulator
 
 pytest.register_assert_rewrite("tests.e2e.harness.expectations")
 
+# Each of these repeats a scenario that still runs with the other CDI mode, layout or gates.
+ONLY_IN_FULL = (
+    r"test_(restarts|nvidia_runtime).py.*cdi-on",
+    r"test_openshift_with_a_driver_container.cdi-on|test_gke.cdi-off",
+    r"test_host_driver_beside_a_stale.*older",
+    r"test_driver_that_arrives_after_the_agent.gke",
+    r"test_module_nodes_and_links_are_made.ubuntu",
+    r"DefaultGates::test_an_unhealthy_gpu|AlphaGates::test_agent_and_kubelet_restart",
+)
+
 
 def pytest_itemcollected(item):
     # The first test also pays for installing the tools and building the images.
     item.add_marker(pytest.mark.timeout(900))
+    if not os.environ.get("FULL") and re.search("|".join(ONLY_IN_FULL), item.nodeid):
+        item.add_marker(pytest.mark.skip("set FULL=1 for every variant"))
 
 
 @pytest.hookimpl(wrapper=True)

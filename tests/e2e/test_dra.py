@@ -96,7 +96,7 @@ class WithAnyGates:
         first, second = Claimant.of(node, an_a100), Claimant.of(node, an_a100)
         twins = Claimant.of(node, an_a100, left=None, right=None)
         shared = claim(node, request(where=AN_A100))
-        sharers = Claimant.of(node, shared), Claimant.of(node, shared)
+        sharers = [Claimant.of(node, shared)]
         old = f"device.capacity['{claims.DRIVER}'].memory.isLessThan(quantity('20Gi'))"
         picky = Claimant.of(node, claim(node, request(where=f"gpu.architecture == 'Turing' && {old}")))
         configs = [sharing("TimeSlicing", "sliced", **LONG_SLICES), sharing("MPS", "mps", **HALF)]
@@ -105,6 +105,8 @@ class WithAnyGates:
         parts = [mig(name, profile) for name, profile in PARTS.items()]
         one_gpu = [{"matchAttribute": f"{claims.DRIVER}/parentUUID"}]
         split = Claimant.of(node, claim(node, *parts, constraints=one_gpu), **{name: name for name in PARTS})
+        sharers[0].await_all_running()  # kubelet 1.34 lists a device twice if two pods prepare it at once
+        sharers.append(Claimant.of(node, shared))
         pods = first, second, twins, *sharers, picky, configured, split
         for pod in pods:
             pod.await_all_running()
