@@ -57,10 +57,9 @@ class Store(Generic[T]):
             self._tell("write", None)  # what could not be written is no longer wanted
             return value == self._saved
         document = {"version": _VERSION, "data": self._schema().dump_python(value, mode="json")}
+        text = json.dumps(document, indent=1 if self._durable else None)  # indenting takes ten times as long
         try:
-            HostWriter(self._host).write(
-                self.path, json.dumps(document, indent=1).encode() + b"\n", durable=self._durable
-            )
+            HostWriter(self._host).write(self.path, text.encode() + b"\n", durable=self._durable)
         except OSError as error:
             self._tell(
                 "write", problems.STATE_NOT_SAVED.found(f"Cannot write {self.path}: {error.strerror}.")

@@ -44,7 +44,7 @@ class HostWriter:
 
     def write(self, path: HostPath, content: bytes, *, durable: bool = False) -> None:
         target = self.place(path)
-        if self._host.read(path) == content:
+        if os.path.lexists(target) and self._host.read(path) == content:
             return
         draft = _draft(target)
         try:

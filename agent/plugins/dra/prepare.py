@@ -181,6 +181,8 @@ class Preparer:
         )
 
     async def _until(self, condition: Callable[[], bool]) -> bool:
+        if condition():  # as it mostly does, and a deadline is costly to set up
+            return True
         with anyio.move_on_after(_PATIENCE_SECONDS):
             await self._context.bus.until(condition, Snapshot, Roles, Offers, Delivery, MpsState, Claims)
         return condition()

@@ -14,12 +14,12 @@ from agent.model.mps import add_client
 from agent.model.paths import HostPath, under
 from agent.model.runtime import Runtime
 from agent.plugin import Context
-from agent.services.injection.cdi import render_devices
+from agent.services.injection.cdi import CLAIM_SPEC_PREFIX, render_devices
 from agent.services.injection.strategy import cdi_directory
 from agent.settings.dra import DraSettings
 
 _KIND = "k8s.gpu.nvidia.com/claim"
-_PREFIX, _SUFFIX = "k8s.gpu.nvidia.com-claim_", ".yaml"
+_PREFIX, _SUFFIX = CLAIM_SPEC_PREFIX, ".yaml"
 
 
 def names_for(claim: Claim) -> list[Prepared]:

@@ -10,6 +10,7 @@ import yaml
 from agent.model.injection import CDI_STRATEGIES
 from agent.model.problems import host as faults
 from agent.services.diagnosis.facts import Facts, Results, graded
+from agent.services.injection.cdi import CLAIM_SPEC_PREFIX
 from agent.services.runtime.files import Table, dig
 
 _OURS = "gpu-node-agent"
@@ -19,14 +20,18 @@ _MAX_NESTING = 1000
 
 
 def read_specs(facts: Facts) -> Iterator[tuple[str, Table]]:
-    """Those about GPUs, by the runtime's order of directories."""
+    """Those about GPUs, but for the agent's claims, by the runtime's order of directories."""
     reader = facts.reader
     for directory in {facts.host.resolve(path) or path: path for path in facts.runtime.cdi_dirs}.values():
         for path in reader.glob(f"{directory}/*"):
-            about_gpus = path.endswith((".json", ".yaml")) and re.search(
-                f"nvidia|{_OURS}", posixpath.basename(path) + facts.host.text(path)
-            )
-            if about_gpus and (
+            name = posixpath.basename(path)
+            if not name.endswith((".json", ".yaml")):
+                continue
+            text = facts.host.text(path)
+            # A node may have hundreds of these. The agent keeps its own, which are JSON, up to date.
+            if name.startswith(CLAIM_SPEC_PREFIX) and text.startswith("{"):
+                continue
+            if re.search(f"nvidia|{_OURS}", name + text) and (
                 spec := reader.json(path)
                 if path.endswith(".json")
                 else reader.parsed(path, "YAML", parse_yaml)

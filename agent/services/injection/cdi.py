@@ -13,6 +13,7 @@ VERSION = "0.5.0"
 # Not `nvidia.com/gpu`: a name that two specs define is dropped by the runtime.
 KIND = "gpu-node-agent/gpu"
 FILE_NAME = "gpu-node-agent-gpu.json"
+CLAIM_SPEC_PREFIX = "k8s.gpu.nvidia.com-claim_"
 ANNOTATION_PREFIX = "cdi.k8s.io/"
 
 
