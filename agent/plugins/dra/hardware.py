@@ -41,7 +41,9 @@ class Hardware:
         return bool(self._stuck)
 
     def made(self, uuid: str) -> list[Place]:
-        return [made.place for made in self._journal[uuid].instances]
+        """Since the driver was last loaded."""
+        changed = uuid in self._journal.changed_gpus()
+        return [made.place for made in self._journal[uuid].instances] if changed else []
 
     def released(self, claim: Claim) -> None:
         """What it had can be undone, even while there may be claims that we do not know of."""
