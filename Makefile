@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-# Lab nodes that run side by side. Each spends most of its time waiting.
+# Lab nodes that run side by side. One alone leaves the cores idle while it waits.
 NODES ?= 2
 
 # The tests start over a thousand Python processes, and each would compile the source anew.
@@ -40,6 +40,7 @@ install-test: $(VENV)/.dev ## Install from a wheel and from git, and run the dem
 	$(BIN)/pytest -n 2 tests/packaging/test_install.py $(ARGS)
 
 e2e: $(VENV)/.dev ## Test the image and the chart on a real kubelet (needs root and Debian)
+	tests/lab/install-tools >/dev/null && tests/lab/build-images >/dev/null # once, or the workers would race
 	$(BIN)/pytest tests/e2e -n $(NODES) --dist loadscope --durations=5 $(ARGS)
 
 chaos: $(VENV)/.dev ## Run a seeded campaign of faults there; ARGS='--seed 7 --faults 1000'

@@ -57,7 +57,7 @@ class Store(Generic[T]):
             self._tell("write", None)  # what could not be written is no longer wanted
             return value == self._saved
         document = {"version": _VERSION, "data": self._schema().dump_python(value, mode="json")}
-        text = json.dumps(document, indent=1 if self._durable else None)  # indenting takes ten times as long
+        text = json.dumps(document, indent=1 if self._durable else None)  # json indents in pure Python
         try:
             HostWriter(self._host).write(self.path, text.encode() + b"\n", durable=self._durable)
         except OSError as error:

@@ -120,11 +120,12 @@ class Cluster(Audience):
         return await self._clients.in_the_way()
 
     async def before_reboot(self) -> None:
-        with anyio.move_on_after(_ECHO_SECONDS), self._context.bus.subscribe(NodeView) as changes:
-            async for _ in changes:
-                node = self._context.state.node.current
-                if node is None or self._config is None or node.labels.get(STATE_LABEL) == Stage.REBOOTING:
-                    return
+        def is_told() -> bool:
+            node = self._context.state.node.current
+            return node is None or self._config is None or node.labels.get(STATE_LABEL) == Stage.REBOOTING
+
+        with anyio.move_on_after(_ECHO_SECONDS):
+            await self._context.bus.until(is_told, NodeView)
 
     def _wish(self) -> None:
         wish = Wish(swapped_labels=self._clients.swaps())
