@@ -314,10 +314,16 @@ def _is_rolled_back(world):
 def fail_mig_step(world, random):
     layout = _prepare_change(world, random)
     before = [layout_of(world.machine.gpus[index]) for index in LAYOUTS[layout]]
-    world.sim.fail_mig_call(random.randint(1, MIG_CALLS))
+    earlier, nth = len(world.sim.mig_calls()), random.randint(1, MIG_CALLS)
+    world.sim.fail_mig_call(nth)
     world.choose_layout(layout)
     _push_through(world, "the rollback", lambda: _is_rolled_back(world) or _has_layout(world))
-    if not _is_rolled_back(world):  # the failure has met a claim's instance instead
+    if not _is_rolled_back(world):
+        calls = world.sim.mig_calls()[earlier:]
+        if len(calls) < nth or calls[nth - 1].gpu not in CONFIGS[world.intent.config].dra:
+            raise ViolationError(
+                [f"agreement: the change succeeded, though call {nth} of {calls} was to fail"]
+            )
         world.tally["MIG failures that met a claim"] += 1
         return
     world.intent.layout_may_fail = True

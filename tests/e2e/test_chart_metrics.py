@@ -18,7 +18,7 @@ ON = {"enabled": True}
         ({"dashboard": ON}, {"ConfigMap-dashboard"}),
         ({"counters": {"csv": "DCGM_FI_DEV_PSTATE, gauge"}}, {"ConfigMap-counters"}),
     ],
-    ids=str,
+    ids=["service", "service-monitor", "pod-monitor", "alerts", "dashboard", "counters"],
 )
 def test_each_part_is_off_until_asked_for(tools, metrics, added):
     assert rendered(tools, metrics=metrics).keys() - rendered(tools).keys() == added
