@@ -20,10 +20,11 @@ _Names = set[str] | None
 
 @asynccontextmanager
 async def watching(
-    host: Host, paths: Callable[[], Iterable[HostPath]], wake: Callable[[], None]
+    host: Host, paths: Callable[[], Iterable[HostPath]], wake: Callable[[], None], *, unless_named: str
 ) -> AsyncIterator[bool]:
     """Calls `wake` at the first change, after which the places to watch may be others.
 
+    A file with `unless_named` in its name does not count.
     Gives False if the node has run out of inotify instances or watches.
     """
     wanted = await off_loop(lambda: _places(host, paths()))
@@ -31,8 +32,8 @@ async def watching(
 
     async def listen(inotify: Inotify) -> None:
         async for event in inotify:
-            names = watches.get(event.watch)
-            if names is None or event.name is None or event.name.name in names:
+            names, name = watches.get(event.watch), event.name.name if event.name else None
+            if name is None or (unless_named not in name if names is None else name in names):
                 wake()
                 return
 

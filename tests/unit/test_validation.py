@@ -75,9 +75,10 @@ async def test_a_change_to_a_watched_path_wakes(tmp_path, watched, touched):
     (tmp_path / "etc/a").touch()
     (tmp_path / "etc/link").symlink_to("/etc/a")
     woken = anyio.Event()
-    async with watching(Host(tmp_path), lambda: [watched], woken.set) as works:
+    async with watching(Host(tmp_path), lambda: [watched], woken.set, unless_named="claim") as works:
         assert works
-        (tmp_path / "unrelated").write_text("x")
+        for unrelated in ("unrelated", "etc/.a-claim.tmp"):
+            (tmp_path / unrelated).write_text("x")
         await anyio.sleep(0.01)
         assert not woken.is_set()
         (tmp_path / touched).write_text("x")

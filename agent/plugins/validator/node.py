@@ -19,6 +19,7 @@ from agent.model.validation import Check, Outcome
 from agent.plugin import Context, Snapshot
 from agent.plugins.validator.settings import ValidatorSettings
 from agent.plugins.validator.sources import missing_sources, sources_of
+from agent.services.injection.cdi import CLAIM_SPEC_PREFIX
 from agent.settings.core import Settings
 
 # The doctor's checks are imported when they first run: after the first offer, and only with GPUs.
@@ -62,8 +63,11 @@ class NodeChecks:
                 if runtime is None or context.inventory.state is DriverState.NO_GPU:
                     await changes.wait()
                     continue
-                # The watch comes first, so that no change slips by.
-                async with watching(context.host, partial(self._paths, runtime), changes.wake) as watched:
+                # The watch comes first, so that no change slips by. Claims' specs come and go with each pod.
+                paths = partial(self._paths, runtime)
+                async with watching(
+                    context.host, paths, changes.wake, unless_named=CLAIM_SPEC_PREFIX
+                ) as watched:
                     await self._look(runtime)
                     self._on_change()
                     if watched and all(finding.severity is not Severity.ERROR for finding in self.findings):
