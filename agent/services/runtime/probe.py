@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import anyio
 
-from agent.host.blocking import off_loop
+from agent.host.blocking import poll_off_loop
+from agent.host.sentry import Sentry
 from agent.host.tree import Host
 from agent.kubelet.cri import Answer, describe_runtime
 from agent.kubelet.sockets import CallError
@@ -24,7 +26,7 @@ _POLL_SECONDS = 1
 
 
 async def follow_runtime(state: State, host: Host) -> None:
-    retry = Backoff(0.5, 60)
+    retry, sentry = Backoff(0.5, 60), Sentry()
     answered = False
     while True:
         traced = host.traced()
@@ -34,8 +36,7 @@ async def follow_runtime(state: State, host: Host) -> None:
             state.runtime.set(runtime)
         answered = answered or runtime.version is not None
         with anyio.move_on_after(None if runtime.version else retry.next()):
-            while not await off_loop(traced.changed):  # noqa: ASYNC110
-                await anyio.sleep(_POLL_SECONDS)
+            await poll_off_loop(partial(sentry.changed, traced), _POLL_SECONDS)
             retry.reset()
             await anyio.sleep(0.1)  # a new socket is not served at once
 
