@@ -159,24 +159,32 @@ def is_served(path: Path) -> bool:
     return True
 
 
-@asynccontextmanager
-async def serve(path: Path, *services: "IServable") -> AsyncIterator[Listening]:
-    """Raises OSError if the socket cannot be made. Only its owner can open it."""
+@contextmanager
+def bound(path: Path) -> Iterator[tuple[socket.socket, Listening]]:
+    """A socket that only its owner can open, in place of any file there. Raises OSError."""
     with short_address(path) as address, socket.socket(socket.AF_UNIX) as listener:
         with suppress(FileNotFoundError):
             os.unlink(address)
         os.fchmod(listener.fileno(), 0o600)
         listener.bind(address)
         listening = Listening(path)
-        server = _Server(services)
         try:
-            await server.start(sock=listener)
-            try:
-                yield listening
-            finally:
-                server.close()
-                with anyio.move_on_after(1, shield=True):
-                    await server.wait_closed()
+            yield listener, listening
         finally:
             if listening.reachable:
-                os.unlink(address)
+                with suppress(OSError):
+                    os.unlink(address)
+
+
+@asynccontextmanager
+async def serve(path: Path, *services: "IServable") -> AsyncIterator[Listening]:
+    """Raises OSError if the socket cannot be made."""
+    with bound(path) as (listener, listening):
+        server = _Server(services)
+        await server.start(sock=listener)
+        try:
+            yield listening
+        finally:
+            server.close()
+            with anyio.move_on_after(1, shield=True):
+                await server.wait_closed()

@@ -11,6 +11,9 @@ from agent.model.devices import Gpu, MigDevice
 from agent.model.mig.layout import SliceCount, SliceIndex
 from agent.model.mps import Limits
 from agent.model.node import Subject
+from agent.model.roles import Role
+
+_MIG = "-mig-"
 
 
 class Place(NamedTuple):
@@ -95,16 +98,29 @@ class Exposed:
     no_counters: bool = False
     """The cluster is known to lack partitionable devices, so no instance is made on demand."""
 
+    def is_on_demand(self, role: Role) -> bool:
+        return role.mig_on_demand and not self.no_counters
+
+
+def gpu_name(gpu: Gpu) -> str:
+    return f"gpu-{gpu.minor}"
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Into the GPU's name and the rest, which is empty for a whole GPU."""
+    of_gpu, separator, rest = name.partition(_MIG)
+    return of_gpu, separator + rest
+
 
 def partition_name(gpu: Gpu, profile: str, profile_id: int, start: int) -> str:
     slug = re.sub(r"[^a-z0-9-]", "-", profile.replace(".", "").lower())
-    return f"gpu-{gpu.minor}-mig-{slug}-{profile_id}-{start}"
+    return f"{gpu_name(gpu)}{_MIG}{slug}-{profile_id}-{start}"
 
 
 def named_devices(gpus: Iterable[Gpu]) -> Iterator[tuple[str, Gpu, Gpu | MigDevice]]:
     """What exists, under the names of NVIDIA's DRA driver."""
     for gpu in gpus:
-        yield f"gpu-{gpu.minor}", gpu, gpu
+        yield gpu_name(gpu), gpu, gpu
         for device in gpu.mig_devices:
             if device.profile_id is not None:
                 name = partition_name(gpu, device.profile, device.profile_id, device.start)

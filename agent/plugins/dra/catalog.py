@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from agent.host import pci
-from agent.model.claims import Place, place_of
+from agent.model.claims import Place, gpu_name, place_of, split_name
 from agent.model.devices import Gpu
 from agent.model.mig.layout import Profile
 from agent.model.roles import DRA_DRIVER, Role, Sharing
@@ -40,15 +40,12 @@ class Catalog:
         return self._context.state.roles.current.by_uuid.get(gpu.uuid, Role())
 
     def gpu_named(self, device: str) -> Gpu | None:
-        name = device.partition("-mig-")[0]
-        return next((gpu for gpu in self._context.inventory.gpus if f"gpu-{gpu.minor}" == name), None)
+        name, _ = split_name(device)
+        return next((gpu for gpu in self._context.inventory.gpus if gpu_name(gpu) == name), None)
 
     def is_on_demand(self, uuid: str) -> bool:
         state = self._context.state
-        return (
-            state.roles.current.by_uuid.get(uuid, Role()).mig_on_demand
-            and not state.exposed.current.no_counters
-        )
+        return state.exposed.current.is_on_demand(state.roles.current.by_uuid.get(uuid, Role()))
 
     def card(self, gpu: Gpu) -> Card:
         profiles = self._profiles.get(gpu.uuid, ()) if self.is_on_demand(gpu.uuid) else ()

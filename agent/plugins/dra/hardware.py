@@ -10,7 +10,7 @@ import anyio
 from agent.host.blocking import off_loop
 from agent.host.programs import ProgramError, run_from_driver
 from agent.kubelet.dra import ClaimError
-from agent.model.claims import Claim, Claimed, Place, named_devices, place_of
+from agent.model.claims import Claim, Claimed, Place, named_devices, place_of, split_name
 from agent.model.devices import Gpu
 from agent.model.holders import Holders
 from agent.model.mig.layout import Instance, Layout, parse_kind
@@ -97,7 +97,7 @@ class Hardware:
         if device.place is None:
             return None if gpu.mig_enabled and not device.admin else gpu.uuid
         # The GPU's minor, with which the name begins, can change with the driver.
-        ending = "-mig-" + device.name.partition("-mig-")[2]
+        _, ending = split_name(device.name)
         return next((part.uuid for name, _, part in named_devices([gpu]) if name.endswith(ending)), None)
 
     async def _tidy_instances(self, uuid: str) -> list[Finding]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from agent.kube.api import Json
 from agent.model import problems
+from agent.model.claims import gpu_name
 from agent.model.findings import Finding
 from agent.model.node import PREFIX, label_value
 from agent.model.quantity import quantity
@@ -63,7 +64,7 @@ def render_slices(cards: Sequence[tuple[Card, Sequence[Entry]]], dialect: Dialec
     plain, counter_sets = list[Json](), list[Json]()
     for card, entries in cards:
         devices = [_device(entry, card, dialect) for entry in entries if _is_listed(entry, dialect)]
-        key = f"gpu-{card.gpu.minor}"
+        key = gpu_name(card.gpu)
         if not card.limits:
             plain += devices
             specs.setdefault("devices-0", {})
@@ -123,7 +124,7 @@ def _counter_set(card: Card) -> Json:
 
 
 def _set_name(card: Card) -> str:
-    return f"gpu-{card.gpu.minor}-counter-set"
+    return f"{gpu_name(card.gpu)}-counter-set"
 
 
 def _counters(capacity: dict[str, int], slices: range) -> Json:

@@ -15,6 +15,7 @@ from agent.model.paths import HostPath, under
 from agent.model.runtime import Runtime
 from agent.plugin import Context
 from agent.services.injection.cdi import CLAIM_SPEC_PREFIX, render_devices
+from agent.services.injection.cdi_reading import is_agents_claim_spec
 from agent.services.injection.strategy import cdi_directory
 from agent.settings.dra import DraSettings
 
@@ -63,8 +64,8 @@ class Specs:
         return self._context.host.resolve(self._path(uid)) is not None
 
     def is_foreign(self, uid: str) -> bool:
-        """NVIDIA's driver writes YAML proper, and we its subset JSON."""
-        return (self._context.host.read(self._path(uid)) or b"{")[:1] != b"{"
+        text = self._context.host.text(self._path(uid))
+        return bool(text) and not is_agents_claim_spec(text)
 
     def remove(self, uid: str) -> None:
         with suppress(OSError):  # it is swept later

@@ -19,6 +19,7 @@ from agent.services.diagnosis import specs
 from agent.services.diagnosis.facts import Facts, driver_lines
 from agent.services.diagnosis.installation import PARAMETERS
 from agent.services.diagnosis.module import KERNEL_RELEASE
+from agent.services.injection.cdi_reading import device_names, host_paths
 from agent.services.runtime.toolkit import ENVVAR_KEY, VOLUME_MOUNTS_KEY
 
 _DIRECTORY = "gpu-agent-bundle"
@@ -91,8 +92,8 @@ def _runtime(facts: Facts) -> Iterator[str]:
 def _cdi(facts: Facts) -> Iterator[str]:
     """Not their variables, nor their hooks' arguments."""
     for path, spec in specs.read_specs(facts):
-        yield from (f"{path}: defines {name}" for name in specs.device_names(spec))
-        yield from (f"{path}: names {source}" for source in specs.host_paths(spec))
+        yield from (f"{path}: defines {name}" for name in device_names(spec))
+        yield from (f"{path}: names {source}" for source in host_paths(spec))
 
 
 def _driver_files(facts: Facts) -> Iterator[str]:

@@ -11,7 +11,8 @@ from agent.model.injection import CDI_STRATEGIES
 from agent.model.problems import host as faults
 from agent.services.diagnosis.facts import Facts, Results, graded
 from agent.services.injection.cdi import CLAIM_SPEC_PREFIX
-from agent.services.runtime.files import Table, dig
+from agent.services.injection.cdi_reading import device_names, host_paths, is_agents_claim_spec
+from agent.services.runtime.files import Table
 
 _OURS = "gpu-node-agent"
 _VERSIONED = re.compile(r"/lib(?:cuda|nvidia-ml)\.so\.(\d+(?:\.\d+)+)$")
@@ -28,8 +29,8 @@ def read_specs(facts: Facts) -> Iterator[tuple[str, Table]]:
             if not name.endswith((".json", ".yaml")):
                 continue
             text = facts.host.text(path)
-            # A node may have hundreds of these. The agent keeps its own, which are JSON, up to date.
-            if name.startswith(CLAIM_SPEC_PREFIX) and text.startswith("{"):
+            # A node may have hundreds of these. The agent keeps its own up to date.
+            if name.startswith(CLAIM_SPEC_PREFIX) and is_agents_claim_spec(text):
                 continue
             if re.search(f"nvidia|{_OURS}", name + text) and (
                 spec := reader.json(path)
@@ -52,25 +53,6 @@ def parse_yaml(text: str) -> Any:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise ValueError(f"see line {mark.line + 1}" if mark else "it has a control character") from None
-
-
-def device_names(spec: Table) -> list[str]:
-    kind, names = spec.get("kind"), (dig(device, "name") for device in _items(spec, "devices"))
-    return [f"{kind}={name}" for name in names if isinstance(kind, str) and isinstance(name, str | int)]
-
-
-def host_paths(spec: Table) -> list[str]:
-    paths = []
-    for edits in (dig(owner, "containerEdits") for owner in (spec, *_items(spec, "devices"))):
-        paths += [dig(mount, "hostPath") for mount in _items(edits, "mounts")]
-        paths += [dig(node, "hostPath") or dig(node, "path") for node in _items(edits, "deviceNodes")]
-        paths += [dig(hook, "path") for hook in _items(edits, "hooks")]
-    return list(dict.fromkeys(path for path in paths if isinstance(path, str) and path.startswith("/")))
-
-
-def _items(table: Any, key: str) -> list[Any]:
-    found = dig(table, key)
-    return found if isinstance(found, list) else []
 
 
 def cdi_specs(facts: Facts) -> Results:

@@ -10,7 +10,7 @@ from time import monotonic
 from agent.host.store import Report, Store
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
-from agent.model.claims import Claim, Claimed, Claims, named_devices
+from agent.model.claims import Claim, Claimed, Claims, named_devices, split_name
 from agent.model.devices import Gpu
 from agent.model.findings import Finding
 from agent.model.holders import Hold
@@ -101,7 +101,7 @@ def claim_holds(claims: Mapping[str, Claim], listed: list[Hold], gpus: tuple[Gpu
         ids = set[str | None]()
         for name in hold.ids:
             if name not in known:
-                ids.add(uuids.get(name) or uuids.get(name.partition("-mig-")[0]))
+                ids.add(uuids.get(name) or uuids.get(split_name(name)[0]))
             elif not known[name].admin:
                 ids.add(held_for(known[name]))
         seen.add(hold.claim)

@@ -2,16 +2,14 @@
 
 import asyncio
 import json
-import os
-import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any
 
 from agent.host.tree import Host
 from agent.host.writer import HostWriter
-from agent.kubelet.sockets import short_address
+from agent.kubelet.sockets import bound, short_address
 from agent.model.paths import RUN_DIR, under
 from agent.services.mig.audience import Outcome, Stage
 from agent.services.mig.journal import Order
@@ -62,18 +60,12 @@ async def listen(host: Host, on_call: Callable[[Caller], None]) -> AsyncIterator
                 Outcome(Stage.FAILED, "The agent cannot read that request.")
             )
 
-    path = HostWriter(host).place(SOCKET)
-    with short_address(path) as address, socket.socket(socket.AF_UNIX) as listener:
-        HostWriter(host).remove(SOCKET)
-        os.fchmod(listener.fileno(), 0o600)
-        listener.bind(address)
+    with bound(HostWriter(host).place(SOCKET)) as (listener, _):
         server = await asyncio.start_unix_server(connected, sock=listener, limit=_LONGEST_LINE)
         try:
             yield
         finally:
             server.close()
-            with suppress(OSError):
-                HostWriter(host).remove(SOCKET)
 
 
 async def call_agent(host: Host, order: Order, progress: Callable[[str], None]) -> Outcome:

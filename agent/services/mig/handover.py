@@ -22,7 +22,7 @@ def left_to_claims(state: State) -> set[str]:
         state.inventory.current.gpus, state.settings.current, state.requests.current.annotations
     )
     roles = [*wanted.items(), *state.roles.current.by_uuid.items()]
-    return {uuid for uuid, role in roles if role.mig_on_demand and not state.exposed.current.no_counters}
+    return {uuid for uuid, role in roles if state.exposed.current.is_on_demand(role)}
 
 
 def to_withhold(state: State, plan: Plan) -> set[str]:

@@ -1,0 +1,31 @@
+"""What a CDI spec says. It may be anybody's, so whatever has the wrong shape is passed over."""
+
+from typing import Any
+
+from agent.services.runtime.files import dig
+
+
+def is_agents_claim_spec(text: str) -> bool:
+    """Of a file named as a claim's. NVIDIA's driver writes YAML proper, and the agent its subset JSON."""
+    return text.startswith("{")
+
+
+def device_names(spec: Any) -> list[str]:
+    kind, names = dig(spec, "kind"), (dig(device, "name") for device in _items(spec, "devices"))
+    return [f"{kind}={name}" for name in names if isinstance(kind, str) and isinstance(name, str | int)]
+
+
+def host_paths(spec: Any, device: str | None = None) -> list[str]:
+    """What the host must have for the device of this unqualified name, or for all."""
+    devices = [each for each in _items(spec, "devices") if device in (None, dig(each, "name"))]
+    paths = []
+    for edits in (dig(owner, "containerEdits") for owner in (spec, *devices)):
+        paths += [dig(mount, "hostPath") for mount in _items(edits, "mounts")]
+        paths += [dig(node, "hostPath") or dig(node, "path") for node in _items(edits, "deviceNodes")]
+        paths += [dig(hook, "path") for hook in _items(edits, "hooks")]
+    return list(dict.fromkeys(path for path in paths if isinstance(path, str) and path.startswith("/")))
+
+
+def _items(table: Any, key: str) -> list[Any]:
+    found = dig(table, key)
+    return found if isinstance(found, list) else []
