@@ -100,7 +100,10 @@ async def test_a_gpu_that_is_held_in_a_foreign_way_is_never_offered(node, kubele
         await kubelet.offered(8)
 
 
-async def test_a_cdi_spec_that_old_pods_need_is_replaced_only_once_it_is_broken(node, kubelet, uuids):
+@pytest.mark.parametrize("breakage", ["hook gone", "defined twice", "no edits"])
+async def test_a_cdi_spec_that_old_pods_need_is_replaced_only_once_it_is_broken(
+    node, kubelet, uuids, breakage
+):
     spec, hook = node.path(SPEC), node.path("/usr/bin/nvidia-cdi-hook")
     devices = [{"name": "1", "containerEdits": {"hooks": [{"path": "/usr/bin/nvidia-cdi-hook"}]}}]
     spec.parent.mkdir(parents=True)
@@ -118,10 +121,14 @@ async def test_a_cdi_spec_that_old_pods_need_is_replaced_only_once_it_is_broken(
         await finds(agent, "pods-cannot-restart", optional)
         assert spec.read_text() == theirs
 
-        hook.unlink()
+        if breakage == "hook gone":
+            hook.unlink()
+        else:
+            broken = devices * 2 if breakage == "defined twice" else [{"name": "1"}]
+            spec.write_text(json.dumps({"kind": KIND, "devices": broken}))
         kubelet.end(other)
         kubelet.force_delete(other)
-        await eventually(lambda: spec.read_text() != theirs)
+        await eventually(lambda: "GPU_INJECTED_BY" in spec.read_text())
         stand_in = json.loads(spec.read_text())
         [edits] = (device["containerEdits"] for device in stand_in["devices"] if device["name"] == "1")
         assert (stand_in["kind"], edits["deviceNodes"][0]["path"]) == (

@@ -18,7 +18,6 @@ from agent.model.problems.validation import OTHER_PLUGIN_SERVES, PODS_CANNOT_RES
 from agent.plugin import Context, Offers
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 from agent.services.injection import cdi
-from agent.services.injection.cdi_reading import device_names, host_paths
 
 _VENDOR = "k8s.device-plugin.nvidia.com"
 _KIND = f"{_VENDOR}/gpu"
@@ -89,10 +88,16 @@ def _spec_of(kind: str) -> HostPath:
 
 
 def _resolves(host: Host, name: str) -> bool:
-    """Whether a spec defines this device, and the host has all that it names."""
+    """Whether a spec defines this device, and the host has all that it names. Strict, as the runtime is."""
     kind, _, own_name = name.partition("=")
     try:
         spec = orjson.loads(host.read(_spec_of(kind)) or b"")
-    except orjson.JSONDecodeError:
+        [device] = (device for device in spec["devices"] if device["name"] == own_name)
+        return all(
+            host.resolve(entry.get("hostPath") or entry["path"])
+            for edits in (spec.get("containerEdits") or {}, device["containerEdits"])
+            for part in ("deviceNodes", "mounts", "hooks")
+            for entry in edits.get(part) or ()
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
         return False
-    return name in device_names(spec) and all(map(host.resolve, host_paths(spec, own_name)))

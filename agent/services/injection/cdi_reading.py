@@ -15,11 +15,9 @@ def device_names(spec: Any) -> list[str]:
     return [f"{kind}={name}" for name in names if isinstance(kind, str) and isinstance(name, str | int)]
 
 
-def host_paths(spec: Any, device: str | None = None) -> list[str]:
-    """What the host must have for the device of this unqualified name, or for all."""
-    devices = [each for each in _items(spec, "devices") if device in (None, dig(each, "name"))]
+def host_paths(spec: Any) -> list[str]:
     paths = []
-    for edits in (dig(owner, "containerEdits") for owner in (spec, *devices)):
+    for edits in (dig(owner, "containerEdits") for owner in (spec, *_items(spec, "devices"))):
         paths += [dig(mount, "hostPath") for mount in _items(edits, "mounts")]
         paths += [dig(node, "hostPath") or dig(node, "path") for node in _items(edits, "deviceNodes")]
         paths += [dig(hook, "path") for hook in _items(edits, "hooks")]
