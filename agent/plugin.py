@@ -12,6 +12,7 @@ from agent.model.inventory import Snapshot
 from agent.model.node import Event, Wish
 from agent.services.driver.watcher import DriverWatcher
 from agent.services.ledger.ledger import Ledger
+from agent.settings.core import Settings
 from agent.settings.types import PluginSettings
 from agent.state.offers import Offers
 from agent.state.shared import State
@@ -24,6 +25,7 @@ __all__ = [
     "Plugin",
     "PluginSettings",
     "Problem",
+    "Settings",
     "Severity",
     "Snapshot",
     "Wish",

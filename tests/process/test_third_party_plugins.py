@@ -55,6 +55,19 @@ async def test_the_documented_plugin_withholds_gpus_by_its_own_setting(make_node
     assert "GPU_AGENT_SIZE__MIN_GIB: 'many' should be a whole number." in done.stderr
 
 
+async def test_the_documented_plugin_follows_the_config_file(make_node, install, tmp_path):
+    node, config = make_node(model=["t4", "l4", "a100"], gpus=3), tmp_path / "config.yaml"
+    config.write_text("agent: {size: {minGib: 30}}")
+    env = install(None, my_package=documented("python"))
+    async with (
+        StandInKubelet(node.root) as kubelet,
+        AgentProcess(node.root, f"--config-file={config}", env=env),
+    ):
+        assert await kubelet.offered(1) == [node.gpus[2].uuid]
+        config.write_text("agent: {size: {minGib: 10}}")
+        await kubelet.offered(3)
+
+
 async def test_a_plugin_that_crashes_or_cannot_be_imported_takes_down_only_itself(node, install, tmp_path):
     trace = tmp_path / "imported"
     env = install(
