@@ -12,6 +12,7 @@ from agent.model.mps import Limits
 from agent.model.node import Subject
 from agent.model.roles import Role, Sharing
 from agent.services.config.reload import LastGood
+from agent.services.mps.manager import ComputeModes
 from agent.services.mps.orders import DaemonStatus, Orders
 from agent.settings.document import ConfigText
 
@@ -34,7 +35,7 @@ VERSION_1 = {
         LastGood("/configs", "a", ConfigText("/configs/a", "version: v1")),
     ),
     "requests": (Requests, {"annotations": {"k": "0"}}, Requests({"k": "0"})),
-    "compute-modes": (dict[str, int], {"GPU-a": 0}, {"GPU-a": 0}),
+    "compute-modes": (ComputeModes, {"GPU-a": 0}, {"GPU-a": 0}),
     "orders": (
         Orders,
         {"daemons": {"GPU-a": LIMITS}, "files": {"f": "/f"}, "nodes": {"/dev/nvidia0": [195, 0]}},

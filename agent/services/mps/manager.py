@@ -2,9 +2,11 @@
 
 import posixpath
 from collections.abc import Mapping
+from typing import Annotated
 
 import anyio
 from anyio.abc import TaskGroup
+from pydantic import Field
 
 from agent.host.store import Store
 from agent.host.tree import Host
@@ -25,6 +27,7 @@ from agent.state.offers import all_devices
 from agent.state.shared import State
 
 _DEFAULT, _EXCLUSIVE_PROCESS = 0, 3
+ComputeModes = dict[str, Annotated[int, Field(ge=_DEFAULT, le=_EXCLUSIVE_PROCESS)]]
 _POLL_SECONDS, _SETTLED_POLL_SECONDS = 0.1, 1
 _MODE_RECHECK_SECONDS = 10
 _NOT_OURS = (problems.HANDOVER.code, problems.EXCLUDED.code)
@@ -39,7 +42,7 @@ class MpsManager:
         self._orders = orders_file(host, state.findings.report)
         self._status = status_file(host)
         # By GPU, the compute mode to go back to. It is written before the mode is changed.
-        self._store = Store(host, "compute-modes.json", dict[str, int], state.findings.report)
+        self._store = Store(host, "compute-modes.json", ComputeModes, state.findings.report)
         self._modes: dict[str, int] = {}
         self._checked: dict[str, float] = {}
         self._failures: dict[str, str] = {}

@@ -57,6 +57,7 @@ from agent.services.diagnosis.facts import Facts
 from agent.services.ledger.claims import claim_holds
 from agent.services.mig.configs import choose, configs_for
 from agent.services.mig.journal import Journal
+from agent.services.mps.manager import ComputeModes
 from agent.services.mps.orders import DaemonStatus, Orders
 from agent.services.runtime.config import with_files
 from agent.services.runtime.toolkit import with_toolkit
@@ -390,6 +391,12 @@ def stored_config(last):
 def stored_requests(requests):
     for text in requests.annotations.values():
         parse_terms(text)
+
+
+@stored(ComputeModes, {"a": 0, "b": 3})
+def stored_compute_modes(modes):
+    """NVML would refuse any other, and the GPU would stay in exclusive mode for good."""
+    assert set(modes.values()) <= {0, 1, 2, 3}
 
 
 _LIMITS = {"thread_percent": 25, "memory_mib": 4096}
