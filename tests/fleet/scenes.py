@@ -109,6 +109,8 @@ async def main(state, count):
             await fleet.settle()
         async with fleet.scene("Idle"):
             await anyio.sleep(IDLE_SECONDS)
+    async with fleet.running(waves=10), fleet.scene("They restart a tenth at a time, as in a rolling update"):
+        await fleet.settle()
     async with fleet.running():
         async with fleet.scene("All restart at once"):
             await fleet.settle()
