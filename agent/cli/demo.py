@@ -1,6 +1,8 @@
 import argparse
 import shlex
+import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -35,6 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _own_command() -> str:
+    """As another terminal can call it: after `make demo` it is not on the PATH."""
+    installed = Path(sys.executable).with_name("gpu-agent")
+    return "gpu-agent" if shutil.which("gpu-agent") or not installed.exists() else shlex.quote(str(installed))
+
+
 async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
     config = node.root.with_name("config.yaml")
     config.touch()
@@ -52,19 +60,19 @@ async def _demo(node: SimNode, terminal: Terminal, keep: bool) -> None:
             raise AgentError("\n".join([str(error), *agent.lines[-5:]])) from None
         terminal.line()
         if not keep:
-            terminal.line("Done. `gpu-agent demo --keep` leaves this running, to explore.")
+            terminal.line(f"Done. `{_own_command()} demo --keep` leaves this running, to explore.")
             return
-        root = shlex.quote(str(node.root))
+        root, program = shlex.quote(str(node.root)), _own_command()
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
             terminal.line(text("It runs until Ctrl-C. In another terminal, try:", "bold"))
-            terminal.line(f"  gpu-agent status --url {await agent.url()}")
-            terminal.line(f"  gpu-agent doctor --host-root {root}")
-            terminal.line(f"  gpu-agent mig list --host-root {root}")
-            terminal.line(f"  gpu-agent sim telemetry {root} 2 load=80")
-            terminal.line(f"  gpu-agent status --url {await agent.url()} --watch")
+            terminal.line(f"  {program} status --url {await agent.url()}")
+            terminal.line(f"  {program} doctor --host-root {root}")
+            terminal.line(f"  {program} mig list --host-root {root}")
+            terminal.line(f"  {program} sim telemetry {root} 2 load=80")
+            terminal.line(f"  {program} status --url {await agent.url()} --watch")
             terminal.line(f"  curl {await agent.url()}/metrics")
-            terminal.line(f"  gpu-agent sim fault {root} xid 3 48")
-            terminal.line(f"  gpu-agent sim reset {root} 3")
-            terminal.line(f"  gpu-agent sim driver {root} remove")
+            terminal.line(f"  {program} sim fault {root} xid 3 48")
+            terminal.line(f"  {program} sim reset {root} 3")
+            terminal.line(f"  {program} sim driver {root} remove")
             terminal.line(f"  $EDITOR {shlex.quote(str(config))}")
             await anext(signals)

@@ -72,6 +72,6 @@ def _finish(draft: Draft) -> None:
     draft.step("The agent also labels Nodes, manages MIG and exports metrics. Run only one of each.")
     draft.step(
         "helm install gpu-node-agent ./chart --namespace gpu-node-agent --create-namespace "
-        "--values VALUES --set image.repository=YOUR_REGISTRY/gpu-node-agent"
+        "--values VALUES --set image.repository=registry.example/gpu-node-agent"
     )
     draft.step("Pods with `runtimeClassName: nvidia` need that class and the toolkit until they drop it.")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,10 +28,11 @@ def test_with_keep_its_suggestions_work_until_ctrl_c(gpu_agent, tmp_path):
     env = clean_environment() | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
         try:
-            suggestions = (line for line in demo.stdout if line.startswith("  gpu-agent "))
+            suggestions = (line for line in demo.stdout if re.match(r"  \S*gpu-agent ", line))
             words = []
             while "remove" not in words:  # the last one
-                words = shlex.split(next(suggestions))[1:]
+                program, *words = shlex.split(next(suggestions))
+                assert shutil.which(program, path=env["PATH"])
                 if "--watch" not in words:  # which never ends
                     done = gpu_agent(*words)
                     assert done.returncode == 0, done.stdout + done.stderr
