@@ -14,6 +14,8 @@ class Tenant:
     habit: str = "plain"
     leaves_at: int = 0
     dismissed: bool = False
+    forgotten: bool = False
+    """It was deleted with no grace period: by force, or just as it was being bound."""
 
     @property
     def has_claim(self):

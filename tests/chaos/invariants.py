@@ -4,6 +4,7 @@ The first two must hold at every look. The others must come to hold after each f
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import combinations, product
 
 from agent.sim.state import ComputeMode
@@ -26,6 +27,12 @@ SPARE_DESCRIPTORS, SPARE_THREADS = 3, 1
 SHARED_SPEC = "gpu-node-agent-gpu.json"
 
 
+def without_strays(machine, intent):
+    """The kubelet may still start the container of a pod that it has forgotten, and gives it no device."""
+    kept = [each for each in machine.workloads if each.shares or not intent.tenants[each.pod].forgotten]
+    return replace(machine, workloads=kept)
+
+
 def one_owner(machine, intent):
     for first, second in combinations(machine.workloads, 2):
         tenants = intent.tenants[first.pod], intent.tenants[second.pod]
@@ -38,7 +45,7 @@ def one_owner(machine, intent):
 
 def _may_share(first, second):
     # The kubelet itself hands a force-deleted pod's ID on at once. No device plugin can prevent that.
-    forced = any(each.dismissed and each.habit == "forced" for each in (first, second))
+    forced = first.forgotten or second.forgotten
     return (
         first.resource == second.resource
         and (first.resource in (SHARED, MPS) or forced)

@@ -59,7 +59,7 @@ class Picture:
         self.cluster.annotations["gpu-node-agent/mig-reason"] = reason
 
     def violations(self):
-        machine, intent = self.machine, self.intent
+        machine, intent = invariants.without_strays(self.machine, self.intent), self.intent
         return [
             *named(invariants.one_owner, machine, intent),
             *named(invariants.no_disturbance, machine, intent),
@@ -124,6 +124,16 @@ def test_a_planted_violation_is_found(verdict):
 def test_a_layout_may_wait_for_a_pod_that_is_really_there():
     picture = Picture()
     picture.await_layout("Waiting: GPU 3 is held by pod default/half.")
+    assert picture.violations() == []
+
+
+def test_a_deleted_pod_may_start_without_a_device_only_if_it_had_no_grace_period():
+    picture = Picture()
+    picture.run("late", GPU)
+    del picture.cluster.pods["late"]
+    picture.intent.tenants["late"].dismissed = True
+    assert "no_disturbance: late asked for one nvidia.com/gpu, and has 0 devices" in picture.violations()
+    picture.intent.tenants["late"].forgotten = True
     assert picture.violations() == []
 
 

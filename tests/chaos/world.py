@@ -50,7 +50,7 @@ class World:
 
     def look(self):
         """Raises ViolationError."""
-        self.machine = machine = self.eyes.machine()
+        self.machine = machine = invariants.without_strays(self.eyes.machine(), self.intent)
         unsafe = named(invariants.one_owner, machine, self.intent)
         if unsafe := unsafe + named(invariants.no_disturbance, machine, self.intent):
             raise ViolationError(unsafe)
@@ -125,8 +125,9 @@ class World:
         for tenant in [self.intent.tenants[name] for name in names]:
             if not tenant.dismissed:
                 force = "?gracePeriodSeconds=0" if tenant.habit == "forced" else ""
-                self.api.call("DELETE", f"{PODS}/{tenant.name}{force}")
+                pod = self.api.call("DELETE", f"{PODS}/{tenant.name}{force}")
                 tenant.dismissed = True
+                tenant.forgotten = not (pod and pod["metadata"].get("deletionGracePeriodSeconds"))
 
     def drain(self, names):
         self.dismiss(names := set(names))
