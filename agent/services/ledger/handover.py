@@ -3,8 +3,6 @@
 The device is withheld; the scheduler sees that; its holders are checked again; only then does it switch.
 """
 
-from collections.abc import Iterator
-
 import anyio
 
 from agent.host.store import Store
@@ -15,7 +13,7 @@ from agent.model.claims import Exposed
 from agent.model.coordination import Requests
 from agent.model.devices import Gpu, MigDevice
 from agent.model.findings import Finding
-from agent.model.holders import Holders
+from agent.model.holders import Hold, Holders
 from agent.model.inventory import Snapshot
 from agent.model.node import NodeView
 from agent.model.quantity import parse_quantity
@@ -93,7 +91,8 @@ class Handover:
         for uuid in changing:
             gpu, device = devices[uuid]
             holding = holders.of(gpu.uuid, _overlapping(gpu, device))
-            if uuid in due and not holding:
+            outdated = _is_outdated(holders, gpu, device, roles[uuid], wanted.get(uuid))
+            if uuid in due and (outdated or not holding):
                 log.info("A device changes over", device=uuid, was=roles.pop(uuid), now=wanted.get(uuid))
             else:
                 findings.append(_waiting(gpu, device, f"from {roles[uuid]}", wanted.get(uuid), holding))
@@ -102,7 +101,7 @@ class Handover:
             if not (_overlapping(gpu, device) - {uuid}) & roles.keys():
                 roles.setdefault(uuid, role)
             # With no record of the old role, as after another plugin, the IDs that pods hold still tell.
-            if roles.get(uuid) == role and (strangers := list(_held_otherwise(holders, gpu, device, role))):
+            if roles.get(uuid) == role and (strangers := _held_otherwise(holders, gpu, device, role)):
                 findings.append(_waiting(gpu, device, "from what it was", role, strangers))
 
         waiting = {finding.device for finding in findings if finding.code == problems.HANDOVER.code}
@@ -156,19 +155,37 @@ def _overlapping(gpu: Gpu, device: Gpu | MigDevice) -> set[str]:
     return {gpu.uuid, *(part.uuid for part in (gpu.mig_devices if device is gpu else (device,)))}
 
 
-def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> Iterator[str]:
-    near, shared = _overlapping(gpu, device), role.sharing is not Sharing.NONE
-    for hold in holders.holds:
-        if hold.resource == role.resource == DRA_DRIVER:
-            continue
-        forms = {
-            (hold.resource, device_of(id_), REPLICA_SEPARATOR in id_)
-            for id_ in hold.ids
-            if device_of(id_) in near
-        }
-        same_mode = hold.mps in (None, role.sharing is Sharing.MPS) and not hold.fits_no_role
-        if forms - {(role.resource, device.uuid, shared)} or (forms and not same_mode):
-            yield str(hold)
+def _holds_on(holders: Holders, gpu: Gpu, device: Gpu | MigDevice) -> list[Hold]:
+    near = _overlapping(gpu, device)
+    return [hold for hold in holders.holds if hold.devices & near]
+
+
+def _fits(hold: Hold, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> bool:
+    """Whether the device, in this role, could have given this hold."""
+    if hold.resource == role.resource == DRA_DRIVER:
+        return True
+    near = _overlapping(gpu, device)
+    forms = {(device_of(id_), REPLICA_SEPARATOR in id_) for id_ in hold.ids if device_of(id_) in near}
+    return (
+        hold.resource == role.resource
+        and forms == {(device.uuid, role.sharing is not Sharing.NONE)}
+        and hold.mps in (None, role.sharing is Sharing.MPS)
+        and not hold.fits_no_role
+    )
+
+
+def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> list[str]:
+    return [str(hold) for hold in _holds_on(holders, gpu, device) if not _fits(hold, gpu, device, role)]
+
+
+def _is_outdated(
+    holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role, wanted: Role | None
+) -> bool:
+    """Whether its pods show that the device is past `role`: a change went unstored, or `role` was a guess."""
+    holds = _holds_on(holders, gpu, device)
+    if not (holds and wanted) or any(scope in (None, gpu.uuid) for scope, _ in holders.blind_to):
+        return False
+    return all(_fits(hold, gpu, device, wanted) and not _fits(hold, gpu, device, role) for hold in holds)
 
 
 def _waiting(

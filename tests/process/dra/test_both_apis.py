@@ -50,6 +50,27 @@ async def test_each_api_refuses_a_gpu_that_the_other_holds_when_the_roles_are_lo
         await rig.kubelet.allocate(rig.uuids[:1])
 
 
+async def test_gpus_that_changed_hands_unrecorded_do_not_wait_for_their_new_holders(rig):
+    await rig.start("--set=dra.devices=1")
+    await rig.kubelet.offered(1)
+    old_record = (roles := rig.node.path("/var/lib/gpu-node-agent/roles.json")).read_bytes()
+    rig.api.set_annotations({SPLIT: "0"})
+    await rig.offers(rig.names[:1])
+    await rig.kubelet.until(lambda: rig.kubelet.healthy() == rig.uuids[1:])
+    await rig.prepared(rig.names[0], pods=["claimant"])
+    await rig.kubelet.admit(1, pod="old-style")
+    await rig.kill()
+
+    roles.write_bytes(old_record)  # as if the state directory had been read-only
+    await rig.start("--set=dra.devices=1")
+    await rig.agent.status(
+        lambda report: (
+            {name: each["available"] for name, each in report["resources"].items()}
+            == {"nvidia.com/gpu": 1, "gpu.nvidia.com": 1}
+        )
+    )
+
+
 async def test_pausing_one_api_leaves_the_other_serving(rig):
     rig.api.set_labels({"nvidia.com/gpu.deploy.device-plugin": "false"})
     await rig.start("--set=dra.devices=0")

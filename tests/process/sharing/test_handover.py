@@ -141,3 +141,28 @@ async def test_with_its_state_damaged_it_starts_no_mps_under_a_pod(node, kubelet
     assert [gpu.compute_mode for gpu in node.gpus] == [0, 3, 3, 3]
     kubelet.end(pod)
     await kubelet.offered(8)
+
+
+@pytest.mark.parametrize("stale", ["stored", "guessed"])
+async def test_a_gpu_that_is_already_held_as_wanted_does_not_wait_for_its_holder(
+    node, kubelet, configs, start, stale
+):
+    configs.put(default="")
+    agent = await start()
+    await kubelet.offered(4)
+    old_record = (roles := node.path(f"{STATE}/roles.json")).read_bytes()
+    configs.put(default=renamed(2, devices=[0]))
+    await kubelet.offered(2, SHARED)
+    await kubelet.admit(1, SHARED, pod="sharer")
+    await agent.stop(signal.SIGKILL)
+
+    if stale == "stored":  # the state directory was read-only during the change
+        roles.write_bytes(old_record)
+        agent = await start()
+    else:  # as after another plugin, with a config that is corrected afterwards
+        roles.unlink()
+        configs.put(default="")
+        agent = await start()
+        await finds(agent, "handover", "pod default/sharer")
+        configs.put(default=renamed(2, devices=[0]))
+    await agent.status(lambda report: report["resources"].get(SHARED, {}).get("available") == 2)
