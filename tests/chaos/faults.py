@@ -15,7 +15,7 @@ from tests.chaos import scenario
 from tests.chaos.churn import admit
 from tests.chaos.clients import KUBELET, NODE, PODS, allocatable_ids
 from tests.chaos.intent import Tenant
-from tests.chaos.invariants import in_the_way, layout_of, socket_of, to_change
+from tests.chaos.invariants import in_the_way, is_half_made, layout_of, socket_of, to_change
 from tests.chaos.scenario import CONFIGS, GPU, LAYOUTS, MIG, MIG_CALLS, PARTITION, STATE_DIRECTORY
 from tests.chaos.sight import CDI
 from tests.chaos.world import ViolationError
@@ -360,6 +360,8 @@ def stick_rollback(world, random):
     world.settle()
     world.choose_layout(_another(random, LAYOUTS, layout))
     _end_nvml_faults()
+    # That layout decides the stuck GPUs now, so they stay half made for as long as it waits for a pod.
+    _push_through(world, "no GPU to be half made", lambda: not any(map(is_half_made, world.machine.gpus)))
     world.intent.half_made = {}
     world.intent.layout_may_fail = True  # if it began before the driver recovered
 

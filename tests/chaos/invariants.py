@@ -132,6 +132,14 @@ def _is_in_between(gpu):
     return bool(layouts) and layout_of(gpu) not in {None, (), *layouts}
 
 
+def _has_empty_instance(gpu):
+    return any(not gpu.devices_in(instance) for instance in gpu.instances)
+
+
+def is_half_made(gpu):
+    return _is_in_between(gpu) or _has_empty_instance(gpu)
+
+
 def to_change(machine, layout):
     return {index for index, wanted in LAYOUTS[layout].items() if layout_of(machine.gpus[index]) != wanted}
 
@@ -257,7 +265,7 @@ def _hardware_is_clean(machine, intent):
             continue
         if _is_in_between(gpu):
             yield f"GPU {gpu.index} has the MIG devices {layout_of(gpu)}, which no layout gives it"
-        if any(not gpu.devices_in(instance) for instance in gpu.instances) or gpu.pending_mig is not None:
+        if _has_empty_instance(gpu) or gpu.pending_mig is not None:
             yield f"GPU {gpu.index} has an empty MIG instance, or a pending mode"
 
         holders = machine.holders(gpu.index)
