@@ -14,7 +14,8 @@ from tests.e2e.harness.release import NAMESPACE
 def report(world, violations, replay, directory):
     log = "".join(path.read_text(errors="replace") for path in world.agent_logs())
     _keep(world, log, directory)
-    intent = {key: value for key, value in vars(world.intent).items() if key not in ("tenants", "killed")}
+    long = ("tenants", "killed", "unrecorded")
+    intent = {key: value for key, value in vars(world.intent).items() if key not in long}
     lines = [*violations, f"asked for: {intent}"]
     for gpu in world.machine.gpus:
         holders = [world.intent.tenants[container.pod] for container in world.machine.holders(gpu.index)]

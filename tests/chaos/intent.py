@@ -40,6 +40,8 @@ class Intent:
     """The device plugin."""
     unwritable: bool = False
     """The state directory."""
+    unrecorded: set[str] = field(default_factory=set)
+    """The pods that ran while it was, so that a later agent may find a stale role for their GPU."""
     layout_may_fail: bool = False
     """Something has stood in the way of the layout, and the agent's next try is a minute away."""
     half_made: dict[int, set[str]] = field(default_factory=dict)

@@ -207,7 +207,8 @@ def _offers(machine, cluster, intent):
             ):
                 continue
             ids = [f"{uuid}::{n}" for n in range(REPLICAS)] if resource in (SHARED, MPS) else [uuid]
-            if gpu.index in waiting | intent.half_made.keys():
+            in_doubt = resource in (MPS, *DRA) and any(each.pod in intent.unrecorded for each in holders)
+            if in_doubt or gpu.index in waiting | intent.half_made.keys():
                 may |= {(resource, id_) for id_ in ids}
             else:
                 must |= {(resource, id_): gpu.index for id_ in ids}

@@ -54,6 +54,8 @@ class World:
         unsafe = named(invariants.one_owner, machine, self.intent)
         if unsafe := unsafe + named(invariants.no_disturbance, machine, self.intent):
             raise ViolationError(unsafe)
+        if self.intent.unwritable:
+            self.intent.unrecorded |= {container.pod for container in machine.workloads}
         for container in set(machine.workloads) - self._greeted:
             self._greet(container)
         return machine

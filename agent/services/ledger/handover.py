@@ -182,10 +182,19 @@ def _is_outdated(
     holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role, wanted: Role | None
 ) -> bool:
     """Whether its pods show that the device is past `role`: a change went unstored, or `role` was a guess."""
-    holds = _holds_on(holders, gpu, device)
-    if not (holds and wanted) or any(scope in (None, gpu.uuid) for scope, _ in holders.blind_to):
+    # A hold does not tell how the memory was divided when it was given.
+    if wanted is None or wanted.sharing in (Sharing.MPS, Sharing.MEMORY):
         return False
-    return all(_fits(hold, gpu, device, wanted) and not _fits(hold, gpu, device, role) for hold in holds)
+    if any(scope in (None, gpu.uuid) for scope, _ in holders.blind_to):
+        return False
+    # A claim holds from when it is allocated, so a process may be that of an earlier owner.
+    near = _overlapping(gpu, device)
+    if wanted.resource == DRA_DRIVER and any(process.device in near for process in holders.processes):
+        return False
+    holds = _holds_on(holders, gpu, device)
+    return bool(holds) and all(
+        _fits(hold, gpu, device, wanted) and not _fits(hold, gpu, device, role) for hold in holds
+    )
 
 
 def _waiting(

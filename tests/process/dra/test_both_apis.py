@@ -71,6 +71,17 @@ async def test_gpus_that_changed_hands_unrecorded_do_not_wait_for_their_new_hold
     )
 
 
+async def test_a_claim_that_is_only_allocated_does_not_take_a_gpu_from_a_process(rig):
+    await rig.start()
+    await rig.kubelet.offered(2)
+    await rig.kill()
+    pid = rig.node.add_process(0, name="Xorg")
+    rig.api.dra.add_claim(rig.names[0], pods=["early"])
+    await rig.start("--set=dra.devices=0")
+    await finds(rig.agent, "handover", f"process {pid} (Xorg)", "pod default/early")
+    await rig.offers([])
+
+
 async def test_pausing_one_api_leaves_the_other_serving(rig):
     rig.api.set_labels({"nvidia.com/gpu.deploy.device-plugin": "false"})
     await rig.start("--set=dra.devices=0")

@@ -160,6 +160,27 @@ async def test_a_lost_record_costs_no_client_its_daemon_and_no_gpu_its_mode(
     assert (node.mps_daemons(), modes(node)) == ([], [0, 0])
 
 
+async def test_a_stale_record_lets_nobody_divide_a_gpu_anew_under_its_mps_client(
+    node, kubelet, configs, start, start_keeper
+):
+    configs.put(default="")
+    start_keeper(node)
+    agent = await start(SEPARATE)
+    await kubelet.offered(2)
+    old_record = (roles := node.path("/var/lib/gpu-node-agent/roles.json")).read_bytes()
+    configs.put(default=renamed(2, "mps", devices=[0]))
+    await kubelet.offered(2, SHARED)
+    client = await kubelet.admit(1, SHARED, pod="client")
+    await agent.stop(signal.SIGKILL)
+
+    roles.write_bytes(old_record)
+    configs.put(default=renamed(8, "mps", devices=[0]))
+    agent = await start(SEPARATE)
+    await finds(agent, "handover", "pod default/client")
+    kubelet.end(client)
+    await kubelet.offered(8, SHARED)
+
+
 async def test_a_keeper_that_cannot_make_its_files_says_so_and_spares_running_daemons(
     node, kubelet, configs, start
 ):
