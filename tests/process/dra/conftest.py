@@ -2,6 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from tests.process.dra.rig import Rig
 
 
@@ -12,6 +13,7 @@ async def make_rig(make_node, api):
         async def make(*, minor=34, gates=(), **options):
             api.dra.act_as(minor, gates=list(gates))
             rig = Rig(make_node(**{"gpus": 2, **options}), api)
+            stand_in_for_capability_nodes(rig.node)
             await stack.enter_async_context(rig.kubelet)
             await stack.enter_async_context(rig.stack)
             return rig
