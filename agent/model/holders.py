@@ -70,9 +70,16 @@ class Holders:
         allocated = {device for hold in self.holds for device in hold.devices}
         return allocated | {process.device for process in self.processes}
 
+    def holds_on(self, devices: set[str]) -> list[Hold]:
+        return [hold for hold in self.holds if hold.devices & devices]
+
+    def blind_spots(self, gpu: str) -> list[str]:
+        """Why this GPU may have holders that are not listed."""
+        return [why for scope, why in self.blind_to if scope in (None, gpu)]
+
     def of(self, gpu: str, devices: set[str]) -> list[str]:
         """Everything that keeps `devices`, which lie on `gpu`, from being free."""
-        holders = [str(hold) for hold in self.holds if hold.devices & devices]
+        holders = [str(hold) for hold in self.holds_on(devices)]
         holders += [str(process) for process in self.processes if process.device in devices]
-        holders += [f"somebody, perhaps ({why})" for scope, why in self.blind_to if scope in (None, gpu)]
+        holders += [f"somebody, perhaps ({why})" for why in self.blind_spots(gpu)]
         return list(dict.fromkeys(holders))

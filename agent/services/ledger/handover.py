@@ -91,11 +91,11 @@ class Handover:
         for uuid in changing:
             gpu, device = devices[uuid]
             holding = holders.of(gpu.uuid, _overlapping(gpu, device))
-            outdated = _is_outdated(holders, gpu, device, roles[uuid], wanted.get(uuid))
-            if uuid in due and (outdated or not holding):
-                log.info("A device changes over", device=uuid, was=roles.pop(uuid), now=wanted.get(uuid))
+            before, after = roles[uuid], wanted.get(uuid)
+            if uuid in due and (not holding or _is_outdated(holders, gpu, device, before, after)):
+                log.info("A device changes over", device=uuid, was=roles.pop(uuid), now=after)
             else:
-                findings.append(_waiting(gpu, device, f"from {roles[uuid]}", wanted.get(uuid), holding))
+                findings.append(_waiting(gpu, device, f"from {before}", after, holding))
         for uuid, role in wanted.items():
             gpu, device = devices[uuid]
             if not (_overlapping(gpu, device) - {uuid}) & roles.keys():
@@ -155,11 +155,6 @@ def _overlapping(gpu: Gpu, device: Gpu | MigDevice) -> set[str]:
     return {gpu.uuid, *(part.uuid for part in (gpu.mig_devices if device is gpu else (device,)))}
 
 
-def _holds_on(holders: Holders, gpu: Gpu, device: Gpu | MigDevice) -> list[Hold]:
-    near = _overlapping(gpu, device)
-    return [hold for hold in holders.holds if hold.devices & near]
-
-
 def _fits(hold: Hold, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> bool:
     """Whether the device, in this role, could have given this hold."""
     if hold.resource == role.resource == DRA_DRIVER:
@@ -175,7 +170,8 @@ def _fits(hold: Hold, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> bool:
 
 
 def _held_otherwise(holders: Holders, gpu: Gpu, device: Gpu | MigDevice, role: Role) -> list[str]:
-    return [str(hold) for hold in _holds_on(holders, gpu, device) if not _fits(hold, gpu, device, role)]
+    holds = holders.holds_on(_overlapping(gpu, device))
+    return [str(hold) for hold in holds if not _fits(hold, gpu, device, role)]
 
 
 def _is_outdated(
@@ -185,13 +181,13 @@ def _is_outdated(
     # A hold does not tell how the memory was divided when it was given.
     if wanted is None or wanted.sharing in (Sharing.MPS, Sharing.MEMORY):
         return False
-    if any(scope in (None, gpu.uuid) for scope, _ in holders.blind_to):
+    if holders.blind_spots(gpu.uuid):
         return False
     # A claim holds from when it is allocated, so a process may be that of an earlier owner.
     near = _overlapping(gpu, device)
     if wanted.resource == DRA_DRIVER and any(process.device in near for process in holders.processes):
         return False
-    holds = _holds_on(holders, gpu, device)
+    holds = holders.holds_on(near)
     return bool(holds) and all(
         _fits(hold, gpu, device, wanted) and not _fits(hold, gpu, device, role) for hold in holds
     )

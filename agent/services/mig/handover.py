@@ -61,8 +61,7 @@ def node_shows(state: State, plan: Plan, waited: float) -> bool:
 
 
 def pods_in_the_way(state: State, plan: Plan) -> list[Hold]:
-    uuids = _devices(state, plan)
-    return [hold for hold in state.holders.current.holds if hold.devices & uuids]
+    return state.holders.current.holds_on(_devices(state, plan))
 
 
 def name_holders(state: State, plan: Plan) -> str:
