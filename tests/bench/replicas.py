@@ -23,4 +23,8 @@ async def measure():
     for library in peers.LIBRARIES:
         async with pair.clients(library, FEW) as both:
             ours, theirs = await in_turn([client.admission(SIZE) for client in both], ROUNDS)
+            our_choice, their_choice = await in_turn([client.choice(SIZE) for client in both], ROUNDS)
         yield Result(f"Admission, {SIZE} of {FEW} replicas, {library}", ours, "ms", 0.5, theirs)
+        yield Result(
+            f"Choosing alone, {SIZE} of {FEW} replicas, {library}", our_choice, "ms", 0.5, their_choice
+        )
