@@ -21,6 +21,8 @@ MERGE, STRATEGIC, JSON_PATCH = "merge-patch+json", "strategic-merge-patch+json",
 TABLE = "json;as=Table;v=v1;g=meta.k8s.io"
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
 _SECONDS = 15
+# aiohttp uses its idle connections in turn, so steady requests would keep open all that a burst has made.
+_KEPT_CONNECTIONS = 2
 GROUP = "resource.k8s.io"
 VERSIONS = ("v1", "v1beta2", "v1beta1")
 
@@ -52,6 +54,7 @@ class Api:
         self._kubeconfig = kubeconfig
         self._transport: Any = None
         self._opening = anyio.Lock()
+        self._calls = 0
 
     async def call(
         self,
@@ -63,17 +66,22 @@ class Api:
         accept: str = "json",
         **query: str,
     ) -> Json:
-        async with self._response(verb, target, body, (content, accept), query, _SECONDS) as response:
-            answer: Json = orjson.loads(await response.read())
-            return answer
+        headers = _headers(content, accept)
+        if self._calls >= _KEPT_CONNECTIONS:
+            headers["Connection"] = "close"
+        self._calls += 1
+        try:
+            async with self._response(verb, target, body, headers, query, _SECONDS) as response:
+                answer: Json = orjson.loads(await response.read())
+                return answer
+        finally:
+            self._calls -= 1
 
     @asynccontextmanager
     async def watch(self, target: Target, seconds: int, **query: str) -> AsyncIterator[AsyncIterator[Json]]:
         """Yield a stream of events. If the server does not end it after `seconds`, the connection is dead."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        async with self._response(
-            "watch", target, None, ("json", "json"), query, seconds + _SECONDS
-        ) as response:
+        async with self._response("watch", target, None, _headers(), query, seconds + _SECONDS) as response:
             yield _events(response)
 
     async def close(self) -> None:
@@ -88,16 +96,10 @@ class Api:
         verb: Verb,
         target: Target,
         body: object,
-        formats: tuple[str, str],
+        headers: dict[str, str],
         query: dict[str, str],
         seconds: float,
     ) -> AsyncIterator[Any]:
-        content, accept = formats
-        headers = {
-            "Accept": f"application/{accept}",
-            "Content-Type": f"application/{content}",
-            "User-Agent": f"gpu-node-agent/{__version__}",
-        }
         transport = await self._opened(verb, target)
         method, status = _METHODS.get(verb, "GET"), "none"
         try:
@@ -135,6 +137,14 @@ class Api:
                 source = self._kubeconfig or "the service account"
                 raise ApiError(verb, target.resource, f"no credentials from {source}: {error}") from error
             return self._transport
+
+
+def _headers(content: str = "json", accept: str = "json") -> dict[str, str]:
+    return {
+        "Accept": f"application/{accept}",
+        "Content-Type": f"application/{content}",
+        "User-Agent": f"gpu-node-agent/{__version__}",
+    }
 
 
 def _is_tls_failure(error: BaseException | None) -> bool:
