@@ -16,7 +16,7 @@ _STEADY_SECONDS = 5
 SILENT_SECONDS = 150.0
 # A server that goes away breaks every node's watch in the same instant. They return over this long.
 SPREAD_SECONDS = 10.0
-_GONE = 410
+_GONE, _BUSY = 410, 429
 
 
 class Watch:
@@ -55,17 +55,19 @@ class Watch:
         self._cut_off = False
 
     async def run(self) -> None:
+        is_first = True
         while True:
             try:
                 await self._watch(self._version or await self._list())
             except ApiError as error:
                 # Also after an outage: a server restored from a backup is silent on a watch from its future.
                 self._version = None
-                if error.status != _GONE:
+                # The first list of a kind whose CRD is new is put off, while the server fills its cache.
+                if error.status != _GONE and not (is_first and error.status == _BUSY):
                     self._on_error(error)
                 await anyio.sleep(error.retry_after)
             spread = random.uniform(0, SPREAD_SECONDS if self._cut_off else 0)
-            self._cut_off = False
+            self._cut_off = is_first = False
             await anyio.sleep(self._retry.next() + spread)
 
     async def _list(self) -> str:

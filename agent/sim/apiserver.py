@@ -56,6 +56,8 @@ class StandInApiServer:
         """By a pod's name, where the proxy finds its metrics."""
         self.forbidden: set[tuple[str, str]] = set()
         """RBAC refuses these pairs of verb and resource."""
+        self.busy_for = 0
+        """This many requests get status 429, as they do while a server fills its cache."""
         self.admission: Callable[[Request], None] = lambda _: None
         """This is called with each write. Like an admission webhook, it may raise RefusalError."""
         self.terminating: set[str] = set()
@@ -256,6 +258,9 @@ class StandInApiServer:
             if self._down and http.transport:
                 http.transport.abort()
                 raise RefusalError(503, "down")
+            if self.busy_for:
+                self.busy_for -= 1
+                raise RefusalError(429, "storage is (re)initializing")
             if (request.verb, request.resource) in self.forbidden:
                 raise RefusalError(403, f'User "agent" cannot {request.verb} resource "{request.resource}"')
             if request.verb in _VERBS.values():

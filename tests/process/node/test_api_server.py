@@ -1,14 +1,23 @@
 """What the agent asks of the API server, and how it does without."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import anyio
+import pytest
+
+from agent.core.metrics import Registry
+from agent.kube.api import Api, Target
+from agent.kube.watch import node_watch
 from agent.model.summary import SUMMARY, Summary, decode
 from agent.sim.demo.process import AgentProcess
+from tests.process.sharing.support import eventually
 
 COUNT = "nvidia.com/gpu.count"
+ESTABLISHED = "01"
 VERSION = "nvidia.com/cuda.driver-version.full"
 
 
@@ -135,3 +144,28 @@ print(*sys.modules)
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()  # noqa: ASYNC221
     assert "kubernetes_asyncio.client.rest" in loaded
     assert [name for name in loaded if ".client.models." in name or ".client.api." in name] == []
+
+
+async def test_a_burst_of_requests_leaves_two_connections_open(api):
+    def connections():
+        port = f":{int(api.url.rpartition(':')[2]):04X}"
+        lines = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        return [fields for fields in lines if fields[2].endswith(port) and fields[3] == ESTABLISHED]
+
+    client = Api(api.env["KUBECONFIG"], Registry())
+    try:
+        await asyncio.gather(*(client.call("get", Target("nodes", api.name)) for _ in range(10)))
+        await eventually(lambda: len(connections()) == 2)
+    finally:
+        await client.close()
+
+
+@pytest.mark.parametrize(("refusals", "reported"), [(1, []), (2, [429])])
+async def test_a_first_list_that_the_server_puts_off_is_no_outage(api, refusals, reported):
+    client, heard, api.busy_for = Api(api.env["KUBECONFIG"], Registry()), [], refusals
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(node_watch(client, api.name, lambda _: None, heard.append).run)
+        await api.until(lambda: api.open_watches)
+        tasks.cancel_scope.cancel()
+    await client.close()
+    assert [error.status for error in heard if error] == reported
