@@ -1,5 +1,5 @@
 {{- if include "agent.admissionPolicy" . }}
-{{- $ours := concat (list
+{{- $keys := concat (list
       "gpu-node-agent/.+"
       "cloud[.]google[.]com/fault-behavior"
       "GPUReady|GPUHealthy|GPUDegraded|GPUValidated|AcceleratedHardwareReady"
@@ -9,6 +9,8 @@
       "nvidia[.]com/gpu-driver-upgrade-state"
       "resource[.]nvidia[.]com/computeDomain"
     ) .Values.admissionPolicy.extraKeys }}
+{{- /* The API server compiles a literal pattern once, and one in a variable for each key of each write. */}}
+{{- $ours := printf "^(%s)$" (join "|" $keys) | toJson }}
 {{- $drivers := compact (list "gpu.nvidia.com" (ternary "compute-domain.nvidia.com" "" (not (empty (include "agent.computeDomains" .))))) }}
 {{- $startupTaint := dig "readiness" "startupTaint" "" .Values.settings | default "" }}
 # One stolen agent token must be worth no more than the node that it was taken from.
@@ -46,8 +48,6 @@ spec:
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
     - name: kind
       expression: request.resource.resource
-    - name: ours
-      expression: {{ printf "^(%s)$" (join "|" $ours) | toJson | quote }}
     - name: now
       expression: dyn(object)
     - name: before
@@ -62,18 +62,18 @@ spec:
     - name: conditions
       expression: >-
         [variables.now, variables.before].map(n,
-          n.?status.?conditions.orValue([]).filter(c, !c.type.matches(variables.ours)))
+          n.?status.?conditions.orValue([]).filter(c, !c.type.matches({{ $ours }})))
     - name: taints
       expression: >-
         [variables.now, variables.before].map(n,
-          n.?spec.?taints.orValue([]).filter(t, !t.key.matches(variables.ours)))
+          n.?spec.?taints.orValue([]).filter(t, !t.key.matches({{ $ours }})))
   validations:
     - expression: variables.kind != 'nodes' || request.name == variables.node
       message: gpu-node-agent may change only the Node that its pod runs on
     {{- range list "labels" "annotations" }}
     - expression: >-
         variables.kind != 'nodes' || variables.{{ . }}.all(side, side.all(key,
-          key.matches(variables.ours) || variables.{{ . }}[0][?key] == variables.{{ . }}[1][?key]
+          variables.{{ . }}[0][?key] == variables.{{ . }}[1][?key] || key.matches({{ $ours }})
           {{- if eq . "labels" }} ||
           (key.startsWith('nvidia.com/gpu.deploy.') &&
             variables.labels.all(each, each[?key].orValue('') in ['true', 'paused-for-mig-change']))
@@ -82,7 +82,7 @@ spec:
       {{- /* A cluster's own mutation counts as the agent's change, and only its key gives that away. */}}
       messageExpression: >-
         'gpu-node-agent may change only its own {{ . }}, not ' + variables.{{ . }}.map(side, side.filter(key,
-          !key.matches(variables.ours) && variables.{{ . }}[0][?key] != variables.{{ . }}[1][?key])
+          !key.matches({{ $ours }}) && variables.{{ . }}[0][?key] != variables.{{ . }}[1][?key])
         ).filter(keys, size(keys) > 0)[0][0]
     {{- end }}
     - expression: >-
@@ -109,7 +109,7 @@ spec:
     - expression: >-
         variables.kind != 'nodefeatures' || (request.name == 'nvidia-features-for-' + variables.node &&
           variables.labels[0][?'nfd.node.kubernetes.io/node-name'].orValue('?') == variables.node &&
-          variables.now.spec.?labels.orValue({}).all(key, key.matches(variables.ours)))
+          variables.now.spec.?labels.orValue({}).all(key, key.matches({{ $ours }})))
       message: gpu-node-agent may write only its own labels, in its own Node's NodeFeature
     {{- /* A slice in another node's pool could hide that node's devices from the scheduler. */}}
     - expression: >-
