@@ -170,7 +170,7 @@ class NodeReboot:
             # The file stays if the system's own updates have written it.
             with suppress(OSError):
                 if self._context.host.text(_KURED_FILE) == _KURED_TEXT:
-                    self._context.files.remove(_KURED_FILE)
+                    self._context.files.discard(_KURED_FILE)
             for uuid, record in self._records.current.gpus.items():
                 if (record.last.action, record.last.result, record.last.boot_id) == (
                     "reboot",
