@@ -25,8 +25,7 @@ from agent.kubelet.wire.plugin_registration_grpc import RegistrationBase
 from agent.model.node import Subject
 
 _KIND = "DRAPlugin"
-_CLAIM_VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin")
-_HEALTH_VERSIONS = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+_VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 _MAX_MESSAGE = 1024
 # These become parts of paths and URLs.
 _UID, _NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}"), re.compile(r"[0-9a-z][0-9a-z.-]{0,252}")
@@ -68,13 +67,16 @@ class ClaimHandler(Protocol):
 HealthWatch = Callable[[], AsyncIterator[Sequence[Health]]]
 
 
-def claim_services(handler: ClaimHandler) -> list[Any]:
-    return [_ClaimsV1(handler, dra_v1_pb2), _ClaimsV1beta1(handler, dra_v1beta1_pb2)]
+async def _no_health() -> AsyncIterator[Sequence[Health]]:
+    """Keep the stream open. Kubelet 1.34 asks every driver for one, and logs each refusal every 5 s."""
+    yield ()
+    await anyio.sleep_forever()
 
 
-def dra_services(handler: ClaimHandler, watch: HealthWatch) -> list[Any]:
+def dra_services(handler: ClaimHandler, watch: HealthWatch = _no_health) -> list[Any]:
     return [
-        *claim_services(handler),
+        _ClaimsV1(handler, dra_v1_pb2),
+        _ClaimsV1beta1(handler, dra_v1beta1_pb2),
         _HealthV1(handler.pool, watch, dra_health_v1_pb2),
         _HealthV1alpha1(handler.pool, watch, dra_health_v1alpha1_pb2),
     ]
@@ -83,12 +85,9 @@ def dra_services(handler: ClaimHandler, watch: HealthWatch) -> list[Any]:
 class Registration(RegistrationBase):
     """Tells the kubelet about the driver. `on_status` gets None if it accepts, or else its reason."""
 
-    def __init__(
-        self, driver: str, endpoint: str, on_status: Callable[[str | None], None], *, has_health: bool
-    ) -> None:
-        versions = _CLAIM_VERSIONS + _HEALTH_VERSIONS * has_health
+    def __init__(self, driver: str, endpoint: str, on_status: Callable[[str | None], None]) -> None:
         self._info = registry.PluginInfo(
-            type=_KIND, name=driver, endpoint=endpoint, supported_versions=versions
+            type=_KIND, name=driver, endpoint=endpoint, supported_versions=_VERSIONS
         )
         self._on_status = on_status
 

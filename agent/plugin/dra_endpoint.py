@@ -24,18 +24,10 @@ _AWAY_SECONDS = 35
 class DraEndpoint:
     """Keeps a DRA driver's sockets served, and registered with the kubelet."""
 
-    def __init__(
-        self,
-        context: Context[Any],
-        driver: str,
-        socket: str,
-        services: Sequence[Any],
-        *,
-        has_health: bool = True,
-    ) -> None:
+    def __init__(self, context: Context[Any], driver: str, socket: str, services: Sequence[Any]) -> None:
         self.registered = Cell(False)
         self._context = context
-        self._driver, self._socket, self._has_health = driver, socket, has_health
+        self._driver, self._socket = driver, socket
         self._services = services
         self._refused = Cell(False)
 
@@ -74,7 +66,7 @@ class DraEndpoint:
             serve(files.place(service), *self._services) as claims,
             serve(
                 files.place(under(registry, self._socket)),
-                Registration(self._driver, service, self._on_status, has_health=self._has_health),
+                Registration(self._driver, service, self._on_status),
             ) as registration,
         ):
 

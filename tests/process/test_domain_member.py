@@ -138,3 +138,36 @@ async def test_a_spec_that_cannot_be_removed_goes_later(node, kubelet, api, star
     with dead_file_system(node.path("/run/cdi"), hangs=False):
         assert await kubelet.dra.unprepare(claim) == [""]
     await eventually(lambda: not any(node.path("/run/cdi").glob(f"*{claim.uid}*")))
+
+
+@needs_mounts
+async def test_a_spec_that_an_ended_agent_could_not_remove_goes_with_the_next(node, kubelet, api, start):
+    agent = await start()
+    await channels(node, kubelet, claim := add_claim(api, add_domain(api, "job")))
+    [ours] = node.path("/run/cdi").glob(f"*{claim.uid}*")
+    (nvidias := ours.with_name(ours.name.replace(claim.uid, "0"))).write_text(f"kind: k8s.{DRIVER}/claim")
+    with dead_file_system(node.path("/run/cdi"), hangs=False):
+        assert await kubelet.dra.unprepare(claim) == [""]
+        await agent.stop(signal.SIGKILL)
+    assert ours.exists()
+    await start()
+    await eventually(lambda: not ours.exists())
+    assert nvidias.exists()
+
+
+async def test_a_job_keeps_its_spec_through_a_restart_with_or_without_its_records(node, kubelet, api, start):
+    agent = await start()
+    await channels(node, kubelet, claim := add_claim(api, add_domain(api, "job")))
+    [spec] = node.path("/run/cdi").glob(f"*{claim.uid}*")
+    for lost in ((), ("/run", "/var/lib")):
+        await agent.stop(signal.SIGKILL)
+        for directory in lost:
+            node.path(f"{directory}/gpu-node-agent/channel-claims.json").unlink()
+        agent = await start()
+        await agent.status(lambda seen: seen["ready"])
+        assert spec.exists()
+
+
+async def test_the_kubelet_gets_the_health_stream_that_it_asks_of_every_driver(kubelet, start):
+    await start()
+    assert await eventually(lambda: kubelet.dra.reports) == [{}]

@@ -18,7 +18,7 @@ from agent.plugin.domains import (
     service_state,
 )
 from agent.plugin.dra import ClaimError, ClaimReader, Prepared
-from agent.plugin.injection import cdi_directory, cdi_objection
+from agent.plugin.injection import cdi_directory, cdi_objection, is_agents_claim_spec
 from agent.plugin.kube import ApiError, Json
 from agent.plugin.loops import Cell, untracked
 from agent.plugin.model import BOOT_ID, DriverState, HostPath, Runtime, Subject, problems, under
@@ -60,6 +60,7 @@ class Channel:
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(reconcile, self._leave_cliques)
+            tasks.start_soon(reconcile, self._remove_other_specs)
             while True:
                 await self._end_other_daemons()
                 if (claim := self._membership_claim()) is None:
@@ -208,6 +209,16 @@ class Channel:
         for domain in imex_domains_on_host(self._context.host) - {(it := self.claim) and it.domain}:
             if self.claim or any(each.domain == domain for each in self._claims.current):
                 await end_daemon(self._context, domain)
+
+    def _remove_other_specs(self) -> None:
+        """Remove what an earlier agent could not. A spec with no record at all may still have a job."""
+        own, host = self.claim and _spec_path(self._context, self.claim.uid), self._context.host
+        try:
+            for path in host.glob(_spec_path(self._context, "*")) if self._claims.are_on_record else ():
+                if path != own and is_agents_claim_spec(host.text(path)):
+                    self._context.files.discard(path)
+        except OSError:
+            raise RetryLaterError from None
 
     async def _leave_cliques(self) -> float | None:
         namespace = self._context.state.settings.current.namespace

@@ -7,7 +7,7 @@ import anyio
 
 from agent.plugin import Context
 from agent.plugin.domains import ComputeDomainSettings, ImexDaemon, imex_domains_on_host
-from agent.plugin.dra import ClaimError, DraEndpoint, Prepared, claim_services, until_pods_have_ended
+from agent.plugin.dra import ClaimError, DraEndpoint, Prepared, dra_services, until_pods_have_ended
 from agent.plugin.model import Subject
 from agent.plugins import compute_domains
 from agent.plugins.compute_domains.channel import end_daemon, remove_spec
@@ -38,7 +38,7 @@ async def _serve(context: Context[ComputeDomainSettings]) -> None:
     for domain in imex_domains_on_host(context.host):  # or a release of the driver would overlook it
         ImexDaemon(context.state, context.host, domain).report()
     handler = _OnlyUnprepare(context, claims := ChannelClaims(context))
-    endpoint = DraEndpoint(context, DRIVER, SOCKET, claim_services(handler), has_health=False)
+    endpoint = DraEndpoint(context, DRIVER, SOCKET, dra_services(handler))
     async with anyio.create_task_group() as serving:
         serving.start_soon(unless_taken, context, endpoint.run_without_slices)
         await until_pods_have_ended(context, lambda: (each.as_claim() for each in claims.current))

@@ -17,7 +17,7 @@ from agent.plugin.domains import (
     service_in_the_way,
     service_state,
 )
-from agent.plugin.dra import ClaimReader, DraEndpoint, claim_services
+from agent.plugin.dra import ClaimReader, DraEndpoint, dra_services
 from agent.plugin.kubelet import is_served
 from agent.plugin.loops import Cell, keep_running, run_while
 from agent.plugin.model import problems
@@ -87,7 +87,7 @@ async def _stand_for_leader(context: Context[ComputeDomainSettings], election: E
 async def _serve_channel(
     context: Context[ComputeDomainSettings], reader: ClaimReader, channel: Channel, election: Election
 ) -> None:
-    endpoint = DraEndpoint(context, DRIVER, SOCKET, claim_services(channel), has_health=False)
+    endpoint = DraEndpoint(context, DRIVER, SOCKET, dra_services(channel))
 
     def is_offered() -> bool:
         is_able = context.inventory.driver and CHANNELS in character_majors(context.host)

@@ -55,6 +55,11 @@ class ChannelClaims(Cell[tuple[ChannelClaim, ...]]):
         self._save()
         self.feeds(self._save)
 
+    @property
+    def are_on_record(self) -> bool:
+        """Say whether the claims are known. They are not if both files are lost."""
+        return self._store.has_content or self._copy.has_content
+
     async def written(self) -> None:
         await self._store.written()
 

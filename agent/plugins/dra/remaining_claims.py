@@ -6,7 +6,7 @@ from dataclasses import replace
 import anyio
 
 from agent.plugin import Context, until
-from agent.plugin.dra import ClaimError, DraEndpoint, Prepared, claim_services, until_pods_have_ended
+from agent.plugin.dra import ClaimError, DraEndpoint, Prepared, dra_services, until_pods_have_ended
 from agent.plugin.loops import run_while
 from agent.plugin.model import DRA_DRIVER, Subject
 from agent.plugin.settings import DraSettings
@@ -36,8 +36,8 @@ class _OnlyUnprepare:
 async def _serve(context: Context[DraSettings]) -> None:
     claims, store, hardware = context.state.claims, context.ledger.claims, ClaimHardware(context)
     unpreparer = Unpreparer(context, hardware)
-    services = claim_services(_OnlyUnprepare(context, unpreparer))
-    endpoint = DraEndpoint(context, DRA_DRIVER, SOCKET, services, has_health=False)
+    services = dra_services(_OnlyUnprepare(context, unpreparer))
+    endpoint = DraEndpoint(context, DRA_DRIVER, SOCKET, services)
     if not store.has_gaps:  # no claim can be added any more
         store.confirm()
     async with anyio.create_task_group() as cleaning:

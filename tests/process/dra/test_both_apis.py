@@ -106,7 +106,7 @@ async def test_the_device_plugin_waits_for_nvidias_dra_driver_and_for_its_pods(r
     rig.kubelet.dra.prepared[claim.uid] = claim
     async with serve(
         rig.kubelet.dra.registry / "gpu.nvidia.com-reg.sock",
-        Registration(DRA_DRIVER, "/none.sock", print, has_health=False),
+        Registration(DRA_DRIVER, "/none.sock", print),
     ):
         await rig.start("--set=dra.enabled=false", "--set=kubelet.takeoverDelay=0", registers=False)
         await rig.api.reports("DraTaken")

@@ -235,9 +235,7 @@ async def test_it_waits_for_nvidias_driver_and_takes_over_its_claims(rig):
     (spec := rig.node.path(f"/run/cdi/k8s.gpu.nvidia.com-claim_{claim.uid}.yaml")).parent.mkdir(parents=True)
     spec.write_text("kind: k8s.gpu.nvidia.com/claim")
     rival = rig.kubelet.dra.registry / "gpu.nvidia.com-reg.sock"
-    nvidias = Registration(
-        DRA_DRIVER, "/var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock", print, has_health=False
-    )
+    nvidias = Registration(DRA_DRIVER, "/var/lib/kubelet/plugins/gpu.nvidia.com/dra.sock", print)
     async with serve(rival, nvidias):
         await rig.start(ALONE, "--set=kubelet.takeoverDelay=0", registers=False)
         await rig.api.reports("DraTaken")
