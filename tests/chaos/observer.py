@@ -6,6 +6,7 @@ import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 from agent.sim.hardware.mig import capability_minors
@@ -288,7 +289,7 @@ class Observer:
         return Traces(
             sockets={path.name for path in KUBELET.glob("device-plugins/*.sock")} - {"kubelet.sock"},
             specs={
-                path.name: [device["name"] for device in json.loads(path.read_text())["devices"]]
+                path.name: list(_spec_devices(path.read_bytes()))
                 for path in (*CDI.glob("*.json"), *CDI.glob("*.yaml"))  # Both kinds contain JSON.
             },
             drafts=[
@@ -358,13 +359,22 @@ def _allocated(pods):
 def _cdi_names(gpus):
     by_node = {devnodes.gpu_node(gpu).path: gpu.uuid for gpu in gpus}
     with suppress(OSError):  # There is no spec yet, or a fault covers its directory.
-        for device in json.loads((CDI / SHARED_SPEC).read_text())["devices"]:
-            paths = (node["path"] for node in device["containerEdits"].get("deviceNodes", ()))
-            if nodes := sorted(path for path in paths if re.fullmatch(r"/dev/nvidia\d+", path)):
-                yield (
-                    f"the CDI name {device['name']}",
-                    " and ".join(sorted(by_node.get(it, it) for it in nodes)),
-                )
+        for name, nodes in _spec_devices((CDI / SHARED_SPEC).read_bytes()).items():
+            if nodes:
+                yield f"the CDI name {name}", " and ".join(sorted(by_node.get(it, it) for it in nodes))
+
+
+@lru_cache(maxsize=32)  # A spec is large, and seldom changes between two looks.
+def _spec_devices(content):
+    """Return the names of a CDI spec's devices, each with its GPU nodes."""
+    return {
+        device["name"]: [
+            node["path"]
+            for node in device["containerEdits"].get("deviceNodes", ())
+            if re.fullmatch(r"/dev/nvidia\d+", node["path"])
+        ]
+        for device in json.loads(content)["devices"]
+    }
 
 
 def _dra_names(slices):

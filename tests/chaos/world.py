@@ -26,6 +26,7 @@ from tests.chaos.invariants.safety import (
     stays_offered,
 )
 from tests.chaos.observer import Observer
+from tests.e2e.harness.node import pods_held_back
 from tests.e2e.harness.release import NAMESPACE
 from tests.e2e.harness.shell import LAB, run
 from tests.e2e.harness.waiting import PATIENCE
@@ -346,17 +347,11 @@ class World:
 
     @contextmanager
     def held_ids_before_pods(self):
-        """Let a kubelet that restarts in the block learn of its pods only once it has their IDs again.
-
-        It does not wait for that by itself, and on a busy machine either side may be first.
-        """
+        """Let a kubelet that restarts in the block learn of its pods only once it has their IDs again."""
         held = held_ids(self.machine, self.cluster).keys() & self.offered
-        (file := self.state / "held/pods").touch()
-        try:
+        with pods_held_back(self.state):
             yield
             self.until("the held IDs to be healthy at the new kubelet", lambda: held <= self.offered)
-        finally:
-            file.unlink()
 
     @contextmanager
     def without_apiserver(self):

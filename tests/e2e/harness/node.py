@@ -63,6 +63,19 @@ def running_node(gates=()):
         shutil.rmtree(scratch)
 
 
+@contextmanager
+def pods_held_back(state):
+    """Let a kubelet that starts in the block learn of its pods only after it.
+
+    It admits them as soon as it can, and a busy machine decides whether a plugin has registered by then.
+    """
+    (held := state / "held/pods").touch()
+    try:
+        yield
+    finally:
+        held.unlink()
+
+
 class Node:
     name = NAME
     address = "192.0.2.1"
@@ -107,16 +120,10 @@ class Node:
 
     @contextmanager
     def kubelet_restarting(self):
-        """Restart the kubelet, and let it learn of its pods only after the block.
-
-        It admits them as soon as it can, and a busy machine decides whether a plugin has registered by then.
-        """
-        (held := self.state / "held/pods").touch()
-        try:
+        """Restart the kubelet, and let it learn of its pods only after the block."""
+        with pods_held_back(self.state):
             self.restart("kubelet")
             yield
-        finally:
-            held.unlink()
 
     def use_runtime(self, *, containerd="2", cdi=None, nri=None, nvidia="", default="runc"):
         """Configure containerd "2" or "1.7". Left at None, CDI and NRI are on in 2 and off in 1.7.
