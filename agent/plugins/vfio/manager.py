@@ -9,7 +9,7 @@ from agent.plugin import Context, Finding, RetryLaterError, reconcile
 from agent.plugin.gpus import read_selector
 from agent.plugin.kubelet import is_served
 from agent.plugin.model import ALL, DriverState, problems
-from agent.plugin.vfio import VFIO_DEVICES, Passthrough, VfioSettings, is_chosen, vfio_terms
+from agent.plugin.vfio import VFIO_DEVICES, Passthrough, VfioMode, VfioSettings, is_chosen, vfio_terms
 from agent.plugins.vfio.card import Card
 from agent.plugins.vfio.listing import Listing
 from agent.plugins.vfio.mover import Mover
@@ -17,6 +17,7 @@ from agent.plugins.vfio.offer import write_kata_specs
 
 # A plugin that is killed leaves its socket, so no event tells of its end.
 _RIVAL_SECONDS = 1
+_SPEC_FIX = "Make room in the CDI directory, or mend its file system."
 
 
 async def manage(context: Context[VfioSettings]) -> None:
@@ -28,12 +29,16 @@ async def manage(context: Context[VfioSettings]) -> None:
         if started - listed.keys():  # after a restart, no list or spec may lack a GPU that a pod has
             return
         devices = [each for key in sorted(listed) if (each := listed[key])]
+        offered = {each.gpu.uuid: each for each in devices}
         try:
             write_kata_specs(context, devices)
         except OSError as error:
-            message = f"Kata's CDI spec cannot be written: {error.strerror or error}."
-            raise RetryLaterError(problems.VFIO_FAILED.found(message, fix="Make room in /run.")) from None
-        state.passthrough.set({each.gpu.uuid: each for each in devices})
+            if any(each.mode is VfioMode.KATA for each in devices):
+                message = f"Kata's CDI spec cannot be written: {error.strerror or error}."
+                raise RetryLaterError(problems.VFIO_FAILED.found(message, fix=_SPEC_FIX)) from None
+            state.passthrough.set(offered)  # none of them needs a spec, and an old one can go later
+            raise RetryLaterError from None
+        state.passthrough.set(offered)
 
     def follow_cards() -> None:
         context.report(_unmatched(context), topic="selector")

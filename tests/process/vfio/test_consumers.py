@@ -7,6 +7,7 @@ import pytest
 from grpclib import GRPCError
 
 from agent.kubelet.sockets import serve
+from tests.process.safety.test_not_knowing import dead_file_system, needs_mounts
 from tests.process.sharing.support import eventually, finds, holders
 from tests.process.vfio.rig import H100, PGPU, RELEASE, WORKLOAD, nodes_of
 
@@ -147,3 +148,14 @@ async def test_no_name_stands_for_both_containers_and_virtual_machines(make_rig)
     await rig.start("--set=vfio.devices=1", f"--set=vfio.resource={name}", f"--set=resources.gpus={rules}")
     await finds(rig.agent, "vfio-refused", f"Containers ask for {name}")
     assert await rig.kubelet.offered(1, name) == rig.uuids[:1]
+
+
+@needs_mounts
+async def test_kubevirt_gets_its_gpu_while_the_cdi_directory_cannot_be_read(make_rig):
+    rig = await make_rig(gpus=1, installed=False)
+    (directory := rig.node.path("/run/cdi")).mkdir(parents=True, exist_ok=True)
+    rig.api.set_labels({WORKLOAD: "vm-passthrough"})
+    with dead_file_system(directory, hangs=False):
+        await rig.start()
+        assert await rig.kubelet.offered(1, H100) == rig.addresses
+        assert "vfio-failed" not in str((await rig.agent.status())["findings"])
