@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 from tests.chaos import evidence, scenario, self_check
-from tests.chaos.churn import churn, create_templates
+from tests.chaos.churn import churn, create_templates, run_pod
 from tests.chaos.clients import NAME, UnreachableError
 from tests.chaos.faults.driver import reboot
 from tests.chaos.faults.upgrade import install_today, upgrade_from_release
@@ -64,6 +64,10 @@ def _begin(world):
     world.measure_agent()
     if world.fleet.is_first:
         self_check.prove_the_checks(world)
+    else:
+        # containerd watches the CDI directory from the first GPU container on. That must be the real
+        # directory, and not the mount of `fail-cdi-io`, whose end would take the watch away for good.
+        world.drain([run_pod(world, scenario.GPU).pod])
     world.meet()
 
 
