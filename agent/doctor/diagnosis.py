@@ -70,14 +70,17 @@ async def scan(host: Host, settings: DriverSettings) -> Snapshot:
     """Find the driver and read the GPUs once, for a command."""
     scanner = Scanner(host)
     # A stuck worker outlives the command. If it held the command's stderr, `kubectl exec` would not end.
-    scanner.workers.stderr = stderr = os.memfd_create("stderr")
+    source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    scanner.workers.stderr = sink
     try:
         return await scanner.scan(settings.model_copy(update={"prepare_node": False}))
     finally:
         await scanner.close(1)
-        for line in os.pread(stderr, _STDERR_BYTES, 0).decode(errors="replace").splitlines():
+        os.close(sink)
+        with open(source, "rb", 0) as pipe:  # noqa: ASYNC230 (it does not block)
+            written = pipe.read(_STDERR_BYTES) or b""
+        for line in written.decode(errors="replace").splitlines():
             print(printable(line), file=sys.stderr)
-        os.close(stderr)
 
 
 async def diagnose(

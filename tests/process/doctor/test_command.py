@@ -97,9 +97,10 @@ async def test_a_stuck_worker_cannot_keep_the_commands_output_open(node, look):
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(look, node)
         worker, *_ = await eventually(node.clients)
-        theirs = {os.readlink(f"/proc/{worker}/fd/{number}") for number in (1, 2)}
+        output, errors = (os.readlink(f"/proc/{worker}/fd/{number}") for number in (1, 2))
         tasks.cancel_scope.cancel()
-    assert theirs == {"/dev/null", "/memfd:stderr (deleted)"}
+    assert (output, errors[:5]) == ("/dev/null", "pipe:")
+    assert errors not in {os.readlink(f"/proc/self/fd/{number}") for number in (1, 2)}
 
 
 def test_bad_options_name_the_fix_and_overwrite_nothing(node, gpu_agent, tmp_path):
