@@ -10,7 +10,7 @@ from statistics import median
 import anyio
 import grpc
 
-from agent.injection.cdi import qualified
+from agent.injection.cdi import FILE_NAME
 from tests.bench import peers
 from tests.bench.client import dial, timed
 from tests.bench.result import Result
@@ -31,17 +31,22 @@ wire = grpc.protos("tests/bench/containers.proto")
 
 async def measure():
     for runtime, trigger in TRIGGERS.items():
-        bare, *sides = await anyio.to_thread.run_sync(_starts, runtime)
-        ours, *theirs = ([each - median(bare) for each in side] for side in sides)
+        (bare, *sides), counts = await anyio.to_thread.run_sync(_starts, runtime)
+        ours, mounts_alone, *theirs = ([each - median(bare) for each in side] for side in sides)
         yield Result(
             f"A container's start with no GPU, containerd {RUNTIMES[runtime]['containerd']}", bare, "ms"
         )
         name = f"What injection adds to a container's start, by {trigger}"
         yield Result(name, ours, "ms", 0.5 if theirs else None, *theirs)
+        yield Result("Of that, our mounts alone", mounts_alone, "ms")
+    yield Result("Mounts in the spec", [counts[0]], "", None, *([each] for each in counts[1:]))
 
 
 def _starts(runtime):
-    """Return the milliseconds of containers with no GPU, with ours, and with the toolkit's."""
+    """Return each device's milliseconds, and each side's number of mounts.
+
+    The devices are: none, ours, one with only our mounts, and the toolkit's.
+    """
     run(LAB / "install-tools")
     with running_node() as node:
         node.use_runtime(**RUNTIMES[runtime])
@@ -49,7 +54,10 @@ def _starts(runtime):
         agent = Release(node).install()
         node.await_allocatable(2)
         Workload.start(node, gpus=1).delete()  # The agent's start-up work is then over.
-        devices = [None, qualified("0"), *([_toolkits_device(node)] if peers.FOLDER else [])]
+        specs = [json.loads(node.run("cat", f"/var/run/cdi/{FILE_NAME}"))]
+        specs += [_toolkits_spec(node)] if peers.FOLDER else []
+        ours, *theirs = (f"{spec['kind']}=0" for spec in specs)
+        devices = [None, ours, _mounts_of(node, specs[0]), *theirs]
         finished = agent.logs().count("Finished a container's root")
         # The kubelet would remove containers that it does not know.
         with node.without("kubelet"), dial(node.files / "run/containerd/containerd.sock") as channel:
@@ -59,16 +67,23 @@ def _starts(runtime):
                     samples.append(sandbox.time_start(device))
         log = eventually("the kubelet to serve logs again", agent.logs)
         assert log.count("Finished a container's root") == finished + ROUNDS
-    return times
+    return times, [len(spec["containerEdits"]["mounts"]) for spec in specs]
 
 
-def _toolkits_device(node):
+def _mounts_of(node, spec):
+    device = {"name": "0", "containerEdits": {"mounts": spec["containerEdits"]["mounts"]}}
+    bare = {"cdiVersion": spec["cdiVersion"], "kind": "bench.test/mounts", "devices": [device]}
+    node.write("/var/run/cdi/mounts.json", json.dumps(bare))
+    return f"{bare['kind']}=0"
+
+
+def _toolkits_spec(node):
     hook = f"--nvidia-cdi-hook-path={peers.FOLDER / 'nvidia-cdi-hook'}"
     spec = node.run(
         peers.FOLDER / "nvidia-ctk", "--quiet", "cdi", "generate", "--format=json", hook, ONE_HOOK_LESS
     )
     node.write("/var/run/cdi/nvidia.json", spec)
-    return f"{json.loads(spec)['kind']}=0"
+    return json.loads(spec)
 
 
 class Sandbox:
