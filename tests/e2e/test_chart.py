@@ -1,6 +1,7 @@
 """What the chart renders and what it refuses. These need helm, but no cluster."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -363,3 +364,18 @@ def test_helm_test_has_a_pod_for_each_api_that_has_gpus(render, settings, wanted
         each["spec"]["spec"]["devices"]["requests"] for each in of_kind("ResourceClaimTemplate", objects)
     ]
     assert requests == [[{"name": "gpu", "deviceClassName": "mig.nvidia.com"}]] * ("claim" in wanted)
+
+
+def test_each_pattern_of_a_policy_is_a_literal_which_the_server_compiles_once(render):
+    settings = {"computeDomains": {"enabled": True}, "repair": {"enabled": True}}
+    policies = of_kind("ValidatingAdmissionPolicy", render({"settings": settings}, "--kube-version=1.34.0"))
+    parts = [
+        part
+        for each in policies
+        for key in ("variables", "validations")
+        for part in each["spec"].get(key, ())
+    ]
+    expressions = " ".join(part.get(key, "") for part in parts for key in ("expression", "messageExpression"))
+    openings = set(re.findall(r"\.matches\((.)", expressions))
+    assert openings
+    assert openings <= {'"', "'"}
