@@ -72,7 +72,7 @@ class Handover:
         waiting = {}
         for uuid in changing:
             gpu, device = devices[uuid]
-            holding = holders.of(gpu.uuid, _overlapping(gpu, device))
+            holding = holders.of(gpu.uuid, _overlapping(gpu, device)) or self._leftovers(gpu)
             before, after = assignments[uuid], wanted.get(uuid)
             if uuid in due and (not holding or _is_outdated(holders, gpu, device, before, after)):
                 log.info("A device changes over", device=uuid, was=assignments.pop(uuid), now=after)
@@ -84,6 +84,8 @@ class Handover:
                 assignments.setdefault(uuid, assignment)
             # With no record of the old assignment, as after another plugin, the pods' IDs still tell.
             strangers = _held_otherwise(holders, gpu, device, assignment)
+            if not strangers and assignment.resource != DRA_DRIVER:
+                strangers = self._leftovers(gpu)
             if strangers and assignments.get(uuid) == assignment:
                 waiting[uuid] = _waiting(gpu, device, "from what it was", assignment, strangers)
 
@@ -100,6 +102,12 @@ class Handover:
         for uuid in self._reservations.keys() - waiting.keys():
             self._reservations.pop(uuid).release()
         self._withhold_split_gpus()
+
+    def _leftovers(self, gpu: Gpu) -> list[str]:
+        """Name what a claim's end is about to take away. Its instance must not go to another pod first."""
+        owned = (it.change for it in self._gpus.journal.all() if it.gpu == gpu.uuid and it.owner)
+        is_left = any(change.alters_inventory and not change.detaches for change in owned)
+        return ["the MIG layout of a claim"] if is_left else []
 
     def _is_out_of_reach(self, uuid: str, assignment: Assignment) -> bool:
         """Say whether no new pod can get the device under its present assignment."""

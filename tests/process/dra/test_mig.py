@@ -8,7 +8,7 @@ import pytest
 from agent.kubelet.sockets import CallError
 from agent.model.controls import RELEASE_LABEL
 from tests.process.dra.rig import ALONE, ALPHA, ON_DEMAND, SPLIT, mps
-from tests.process.sharing.support import eventually, finds
+from tests.process.sharing.support import eventually, ever_healthy, finds
 
 SMALL, HALF = "1g10gb-19-0", "3g40gb-9-4"
 
@@ -269,3 +269,25 @@ async def test_a_claim_can_end_after_dra_is_turned_off_and_leaves_its_gpu_whole(
     await eventually(lambda: (rig.layout(), rig.specs(), rig.records()) == (None, {}, []))
     assert await rig.kubelet.offered(2) == rig.uuids
     assert not [each for each in rig.api.requests[requests:] if each.resource.startswith("resource")]
+
+
+@pytest.mark.parametrize("roles", ["kept", "lost"])
+async def test_the_device_plugin_never_gets_an_instance_that_was_made_for_a_claim(rig, roles):
+    rig.api.set_annotations({SPLIT: "0"})
+    await rig.start(ON_DEMAND)
+    await rig.lists(rig.part(HALF))
+    claim = await rig.prepared(rig.part(HALF), pods=["trainer"])
+    if roles == "lost":
+        await rig.kill()
+        rig.node.path("/var/lib/gpu-node-agent/roles.json").unlink()
+    rig.api.set_annotations({SPLIT: ""})
+    if roles == "lost":
+        await rig.start_again()
+    await finds(rig.agent, "handover", "pod default/trainer")
+
+    rig.node.fail("nvmlComputeInstanceDestroy", "UNKNOWN")  # This draws out the moment after the claim's end.
+    await rig.end(claim)
+    await finds(rig.agent, "handover", "the MIG layout of a claim")
+    rig.node.clear_faults()
+    assert await rig.kubelet.offered(2) == rig.uuids
+    assert not ever_healthy(rig.kubelet, "nvidia.com/mig-3g.40gb")
