@@ -32,6 +32,10 @@ def test_a_fault_that_nothing_mends_ends_with_a_person(seed):
         attempt = Attempt(
             now, plan.action.name.lower(), "xid", result=dice.choice(sorted(results[plan.action]))
         )
+        if plan.action is Action.REBOOT:  # Beginning it must not call it off.
+            begun = (*record.attempts, replace(attempt, result=Result.UNDER_WAY))
+            rebooting = replace(record, step=Step.REBOOTING, attempts=begun)
+            assert next_step(plan.fault, rebooting, settings, now) == plan
         step = Step.NONE if attempt.result is Result.REPAIRED else Step.FAILED
         record = replace(record, step=step, attempts=(*record.attempts, attempt))
     assert plan.action in (Action.REPLACE, Action.STOP)

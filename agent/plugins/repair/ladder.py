@@ -1,6 +1,7 @@
 """Decides what comes next for a faulty GPU: a reset, then a reboot, then its replacement. There is no I/O."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from enum import Enum, auto
 from itertools import takewhile
@@ -126,11 +127,13 @@ def _refused_in_a_row(attempts: Sequence[Attempt]) -> int:
 
 def _failed_reset(record: GpuRecord) -> str | None:
     """Return why another reset is of no use, if the last one has shown that."""
+    if record.step is Step.REBOOTING:  # the reason for the reboot stands while that is under way
+        record = replace(record, step=Step.FAILED, attempts=record.attempts[:-1])
     last = record.last
     if (
         record.step is not Step.FAILED
         or last.action != "reset"
-        or last.result in (Result.INTERRUPTED, Result.NOT_CHECKED)
+        or last.result in (Result.INTERRUPTED, Result.NOT_CHECKED, Result.REPAIRED)
     ):
         return None
     if 0 < refusals(record) < _MAX_REFUSALS:

@@ -121,7 +121,8 @@ class Situation:
 
     def _fault(self) -> Fault | None:
         """Return the fault with the gravest remedy. One that only degrades counts if none withdraws."""
-        findings, has_failed = self._findings(), self._records.of(self.uuid).step is Step.FAILED
+        findings = self._findings()
+        has_failed = self._records.of(self.uuid).step in (Step.FAILED, Step.REBOOTING)
         findings = [each for each in findings if each.withdraws] or [
             each for each in findings if each.degrades
         ]

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.process.health.looks import CLEAR, EKS, read_again, stand, told
+from tests.process.health.looks import CLEAR, EKS, NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, pod, says
 
 
@@ -136,3 +136,14 @@ async def test_a_host_that_cannot_be_rebooted_is_not_drained(node, api, watched)
         node.xid(0, 79)
         await says(agent, "repair-stopped", "has no systemctl")
     assert (api.evicted, api.taints, api.slots) == ([], [], {})
+
+
+async def test_a_reboot_after_a_reset_that_has_not_helped_is_asked_for_once(make_node, api, watched):
+    node = make_node(gpus=2, driver=NEW_DRIVER)
+    node.resist_resets(0)
+    async with watched(node, **ON, REPAIR__REBOOT="true") as (kubelet, agent):
+        node.xid(0, 48)
+        await agent.status(lambda _: node.systemctl_commands())
+        await read_again(node, agent, 1)
+        assert (node.systemctl_commands(), node.gpus[0].resets) == ([["reboot"]], 1)
+        assert (kubelet.healthy(), len(api.taints), api.slots["node-0"]) == ([], 1, api.name)
