@@ -47,6 +47,7 @@ from agent.model.node import Event, Subject, Wish
 from agent.model.paths import RUN_DIR, HostPath, under
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
+from agent.nvml.session import StartError
 from agent.state.shared import State
 
 _START_SECONDS = 15
@@ -275,6 +276,8 @@ class MemoryLimiter:
             for uuid in sorted(limited) if self._state.inventory.current.driver else ():
                 try:
                     await self._apply(list(self._containers), {uuid})
+                except StartError:  # as while another GPU is reset
+                    return _RECHECK_SECONDS
                 except (LimitError, NvmlError) as error:
                     message = f"The memory limits of running containers cannot be checked: {error}."
                     findings.append(problems.MEMORY_LIMIT_LOST.found(message, device=uuid))

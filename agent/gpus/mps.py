@@ -41,6 +41,7 @@ from agent.model.mps import (
 from agent.model.node import Event, Subject
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
+from agent.nvml.session import blames_no_gpu
 from agent.state.offers import all_devices
 from agent.state.shared import State
 
@@ -305,7 +306,8 @@ class MpsManager:
                     continue
                 self._failures.pop(gpu.uuid, None)
             except (NvmlError, ChangeError) as error:
-                self._failures[gpu.uuid] = f"its compute mode cannot be set: {error}"
+                if not blames_no_gpu(error):
+                    self._failures[gpu.uuid] = f"its compute mode cannot be set: {error}"
 
     async def _make_exclusive(self, gpu: Gpu) -> None:
         mode, entry = await self._nvml.ask(gpu, "compute_mode"), self._exclusive.get(gpu.uuid)

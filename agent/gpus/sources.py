@@ -16,11 +16,13 @@ from agent.kubelet.cri import Sandbox, list_sandboxes
 from agent.kubelet.pod_resources import list_allocations
 from agent.kubelet.sockets import CallError
 from agent.model import mps
+from agent.model.devices import Gpu
 from agent.model.holders import Allocation, Process
 from agent.model.node import Subject
 from agent.model.paths import HostPath, under
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
+from agent.nvml.session import blames_no_gpu
 from agent.state.shared import State
 
 Unreadable = list[tuple[str | None, str]]
@@ -72,17 +74,24 @@ class Sources:
             return {}
 
     async def processes(self, unreadable: Unreadable) -> list[Process]:
-        found = []
+        found: list[Process] = []
         for gpu in self._state.inventory.current.gpus:
             try:
                 answers = await self._nvml.processes(gpu)
             except NvmlError as error:
                 unreadable.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
+                if blames_no_gpu(error):  # a reset would take this GPU for one too faulty to tell
+                    found += self._last_seen_on(gpu)
                 continue
             for answer in answers:
                 if not mps.is_server(name := self._host.text(f"/proc/{answer['pid']}/comm")):
                     found.append(Process(answer["pid"], name, gpu.uuid_at(*answer["instance"])))
         return found
+
+    def _last_seen_on(self, gpu: Gpu) -> list[Process]:
+        """Return the GPU's last known processes that still run."""
+        devices, known = {device.uuid for device in gpu.devices}, self._state.holders.current.processes
+        return [it for it in known if it.device in devices and self._host.resolve(f"/proc/{it.pid}")]
 
     def has_directory(self, pod_uid: str) -> bool | None:
         """Say whether the kubelet has a directory for the pod. Return None if that cannot be seen."""

@@ -29,6 +29,11 @@ class StartError(NvmlError):
     """NVML as a whole does not start. No GPU is to blame."""
 
 
+def blames_no_gpu(error: Exception) -> bool:
+    """Say whether NVML as a whole was out of reach, as it is while another GPU is reset."""
+    return isinstance(error, StartError) or isinstance(error.__cause__, StartError)
+
+
 class GpuUnresponsiveError(NvmlError):
     """A built-in query about this GPU hung or crashed a worker. The GPU is left alone until it answers."""
 

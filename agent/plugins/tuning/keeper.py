@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import anyio
 
 from agent.plugin import ChangeError, Context, Event, Finding, Gpu, NvmlError, Problem
-from agent.plugin.gpus import GpuUnresponsiveError, JournalEntry, Reservation, StartError
+from agent.plugin.gpus import GpuUnresponsiveError, JournalEntry, Reservation, StartError, blames_no_gpu
 from agent.plugin.model import RESET_REQUEST, problems
 from agent.plugin.tuning import UNSUPPORTED, Setting, Tune, TuneEcc, UnsupportedError, Value, value_in_words
 from agent.plugins.tuning.settings import TuningSettings
@@ -73,7 +73,7 @@ class Keeper:
         except GpuUnresponsiveError:  # it has a finding of its own
             self.in_force = None
         except (NvmlError, ChangeError) as error:
-            if isinstance(error, StartError) or isinstance(error.__cause__, StartError):
+            if blames_no_gpu(error):
                 raise StartError(str(error)) from None
             self.in_force = None
             if isinstance(error, UnsupportedError) or getattr(error, "code", None) in UNSUPPORTED:

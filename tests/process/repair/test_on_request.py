@@ -3,6 +3,7 @@
 import re
 
 from tests.process.health.looks import NEW_DRIVER, read_again, stand, told
+from tests.process.repair.looks import says
 
 RESET, HALVES = "gpu-node-agent/reset", "nvidia.com/mig-3g.40gb"
 
@@ -49,3 +50,28 @@ async def test_a_reset_that_is_refused_says_why_and_mends_nothing(make_node, api
         api.set_annotations({RESET: "1"})
         await kubelet.offered(2)
         await stand(node, agent)
+
+
+async def test_a_long_reset_neither_fails_one_gpus_mps_nor_hides_anothers_process(
+    make_node, api, watched, tmp_path
+):
+    node, config = make_node(gpus=4), tmp_path / "config.yaml"
+    rule = "{name: nvidia.com/gpu, rename: nvidia.com/gpu.mps, replicas: 2, devices: [2]}"
+    config.write_text(f"{{version: v1, sharing: {{mps: {{resources: [{rule}]}}}}}}")
+    # The reset is given up only after MPS has been due to look at its GPU's mode.
+    async with watched(node, {"CONFIG_FILE": str(config)}, DRIVER__TIMEOUT=2) as (kubelet, agent):
+        await kubelet.offered(2, "nvidia.com/gpu.mps")
+        await kubelet.offered(3)
+        pod = await kubelet.admit(1, ids=[node.gpus[0].uuid], pod="holder")
+        pid = node.add_process(1)
+        node.hang(0, "gpuSimResetGpu")
+        api.set_annotations({RESET: "0,1"})
+        await says(agent, "repair-waits", "GPU 1 is held by process")
+        kubelet.end(pod)
+        await agent.logged(code="repair-failed")
+        node.clear_faults()
+        await read_again(node, agent, 3)
+        node.remove_process(pid)
+        await api.until(lambda: RESET not in api.annotations)
+        assert (node.gpus[1].resets, len(agent.events(code="repair-failed"))) == (1, 1)
+        assert not agent.events(code="mps-failed")
