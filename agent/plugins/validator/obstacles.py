@@ -61,12 +61,15 @@ class Obstacles:
 
 def withheld_by_others(context: Context[ValidatorSettings], *devices: str | None) -> list[Finding]:
     """Return the findings that withhold one of these devices from both APIs. None is the whole node."""
-    return [
+    found = [
         finding
         for finding in context.state.findings.current.all
-        if finding.withholds and finding.api is None
-        if finding.device in devices and finding.code not in _NO_OBSTACLE
+        if finding.withholds and finding.api is None and finding.device in devices
     ]
+    is_repaired = any(finding.code == problems.GPU_CHECKING.code for finding in found)
+    # A move to VFIO waits for the checks that follow a repair.
+    harmless = _NO_OBSTACLE | {problems.VFIO_CHANGING.code} if is_repaired else _NO_OBSTACLE
+    return [finding for finding in found if finding.code not in harmless]
 
 
 def lack_of_memory(root: Path = Path("/")) -> str | None:

@@ -32,6 +32,8 @@ async def when_free(
         if not await is_wanted():
             raise CalledOffError
         holders = [each.name for each in reservation.holders()]
+        if unbinds and not holders and _awaits_checks(context, gpu):
+            holders = ["the checks after its repair"]
         if unbinds and not holders and reservation.scheduler_has_seen():
             holders = await _users(context, gpu)
         held = f" It is held by {', '.join(holders[:_HOLDERS_SHOWN])}." if holders else ""
@@ -44,9 +46,16 @@ async def when_free(
         context.gpus.reserve([gpu.uuid], reason, on_wait=on_wait, detached=True) as reservation,
         reservation.inventory_frozen(unbinds),  # this waits for another card's move, which closes NVML
     ):
-        if not await is_wanted():
+        if not await is_wanted() or (unbinds and _awaits_checks(context, gpu)):
             raise CalledOffError
         yield reservation
+
+
+def _awaits_checks(context: Context[VfioSettings], gpu: Gpu) -> bool:
+    """Say whether a repair has yet to check the GPU. On VFIO that could never be done."""
+    found = context.state.findings.current.all
+    is_due = any((each.code, each.device) == (problems.GPU_CHECKING.code, gpu.uuid) for each in found)
+    return is_due and any(each.uuid == gpu.uuid for each in context.inventory.gpus)
 
 
 async def _users(context: Context[VfioSettings], gpu: Gpu) -> list[str]:

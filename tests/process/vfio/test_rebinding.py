@@ -268,3 +268,20 @@ async def test_a_node_with_no_driver_keeps_its_last_good_config_and_can_be_left(
     rig.api.set_labels({"gpu-node-agent/uninstall": "true"})
     await finds(rig.agent, "uninstalled")
     assert rig.drivers() == [None, None]
+
+
+async def test_a_repaired_gpu_is_checked_before_it_goes_to_virtual_machines(make_rig):
+    rig = await make_rig(gpus=2)
+    rig.api.add_slots(reset=1)
+    quick = "--set=health.hold=0", "--set=health.interval=0.2"
+    await rig.start("--set=validator.cuda=true", "--set=repair.enabled=true", *quick)
+    await rig.kubelet.offered(2)
+    pod = await rig.kubelet.admit(1, ids=rig.uuids[:1], pod="tenant")
+    rig.node.xid(0, 119)
+    await finds(rig.agent, "repair-waits", "tenant")
+    rig.choose("0")
+    await finds(rig.agent, "vfio-refused")
+    rig.kubelet.end(pod)
+    assert await rig.kubelet.offered(1, H100) == rig.addresses[:1]
+    [event] = await rig.api.until(lambda: [it for it in rig.api.events if it["reason"] == "GPURepaired"])
+    assert "passed its checks" in event["message"]
