@@ -56,6 +56,10 @@ class XidCounter:
             self._last[gpu] = (error.code, meaning)
         return True
 
+    def end_pairs(self, gpu: str | None) -> None:
+        """Take this GPU's next Xids for new errors. None is every GPU."""
+        self._unpaired = {key: it for key, it in self._unpaired.items() if gpu not in (None, key[0])}
+
     def count_sxid(self, code: int) -> None:
         if code in self._sxids or len(self._sxids) < _MAX_CODES:
             self._sxids[code] += 1
@@ -123,6 +127,7 @@ class EventHandler:
         gpus = (*self._context.inventory.gpus, *self._context.inventory.absent)
         if isinstance(line, Reset):
             self._tracker.record_reset(line.uuid)
+            self.counter.end_pairs(line.uuid)
             if all(gpu.uuid != line.uuid for gpu in gpus):
                 self._early_xids.clear()
             self.poll_needed.fire()
@@ -138,7 +143,12 @@ class EventHandler:
 
     def _handle_xid(self, gpu: Gpu, error: Xid, source: XidSource, *, past: bool = False) -> None:
         policy = self._context.settings.policy(xid(error.code))
-        if past or self.counter.count_xid(gpu.uuid, error, policy.meaning, source, monotonic()):
+        is_new = past or self.counter.count_xid(gpu.uuid, error, policy.meaning, source, monotonic())
+        # What looks like the second report of a fault that has ended may be a new error.
+        stands = any(
+            (it.gpu, it.signal) == (gpu.uuid, xid(error.code)) for it in self._tracker.faults.values()
+        )
+        if is_new or (policy.verdict is Verdict.WITHDRAW and not stands):
             self._raise(gpu, xid(error.code), instance=error.instance, past=past)
         if error.is_fatal_nvlink and policy.verdict is not Verdict.IGNORE:
             self._raise(gpu, "nvlink-fatal", f"Xid {error.code}", past=past)

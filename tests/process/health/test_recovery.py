@@ -144,3 +144,24 @@ async def test_a_store_of_version_1_loads_and_a_damaged_one_is_set_aside(node, w
         assert first_list(node, kubelet) == {3}
         await agent.logged(code="state-damaged")
     assert [path.read_text() for path in store.parent.glob("health.json.damaged-*")] == [damaged]
+
+
+async def test_an_xid_soon_after_a_reset_is_no_second_report_of_the_one_before(node, watched):
+    async with watched(node) as (kubelet, agent):
+        node.xid(1, 48, via="log")
+        await kubelet.offered(3)
+        await read_again(node, agent, 0)
+        node.reset_gpu(1)
+        await kubelet.offered(4)
+        node.xid(1, 48, via="event")
+        await stand(node, agent, (1, "xid-48"))
+
+
+async def test_an_xid_after_a_logged_reset_is_new_also_while_the_fault_is_held(node, watched):
+    async with watched(node, HEALTH__HOLD=600) as (kubelet, agent):
+        node.xid(1, 48, via="log")
+        node.reset_gpu(1, marker=True)
+        node.xid(2, 119, via="log")  # Once this shows, the log has been read up to here.
+        await kubelet.offered(2)
+        node.xid(1, 48, via="event")
+        await agent.metrics(lambda scrape: scrape.values("gpu_agent_xid_errors_total", xid=48) == [2])
