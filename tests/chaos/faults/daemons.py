@@ -11,11 +11,13 @@ from tests.chaos.intent import Tenant
 from tests.chaos.scenario import CHANNEL, CLAIM, DRIVERS, MPS
 from tests.chaos.world import ViolationError
 
+_WITH_IMEX = DRIVERS[1:]
+
 
 def join_domain(world, random):
     """Start a member of the ComputeDomain, which stays for a few more faults."""
     world.repair("domain")
-    _get_a_driver_with_imex(world, random)
+    _get_a_driver(world, random, _WITH_IMEX)
     _run(world, member := Tenant(world.new_name("member"), CHANNEL, leaves_at=inf))
     lasting(world, random, "domain", lambda: world.drain([member.name]))
 
@@ -26,7 +28,8 @@ def replace_agent_under_daemons(world, random):
 
     `no_disturbance` checks that each keeps the very daemon that it began with.
     """
-    _get_a_driver_with_imex(world, random)
+    # IMEX daemons connect only to peers of their own version.
+    _get_a_driver(world, random, _WITH_IMEX[-1:] if world.fleet.size > 1 else _WITH_IMEX)
     make_room(world, "mps", MPS, 1)
     make_room(world, "mps", CLAIM, 5)
     world.drain([*world.needing_the_module(), *(each.pod for each in world.machine.holders(5))])
@@ -46,9 +49,9 @@ def replace_agent_under_daemons(world, random):
     world.meet()
 
 
-def _get_a_driver_with_imex(world, random):
-    if world.machine.driver == DRIVERS[0]:
-        swap_driver(world, random)
+def _get_a_driver(world, random, versions):
+    if world.machine.driver not in versions:
+        swap_driver(world, random, versions)
         world.settle()
 
 

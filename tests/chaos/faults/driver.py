@@ -28,10 +28,10 @@ def _before_a_new_module(world):
     world.intent.broken &= world.intent.unreadable
 
 
-def swap_driver(world, random):
+def swap_driver(world, random, versions=scenario.DRIVERS):
     """Replace the driver without telling the agent, as when a driver container is replaced."""
     _before_a_new_module(world)
-    world.sim.install_driver(another(random, scenario.DRIVERS, world.machine.driver))
+    world.sim.install_driver(another(random, versions, world.machine.driver))
 
 
 def release_driver(world):
