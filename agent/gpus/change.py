@@ -14,6 +14,7 @@ from agent.driver.watcher import DriverWatcher
 from agent.host.blocking import off_loop
 from agent.host.programs import run_from_driver
 from agent.host.tree import Host
+from agent.model.claims import Place
 from agent.model.devices import Gpu
 from agent.model.holders import Allocation
 from agent.model.mig.layout import Layout
@@ -62,6 +63,8 @@ class Change(ABC):
     """When the GPU forgets the change by itself. The journal then drops it too."""
     alters_inventory: ClassVar[bool] = False
     """Devices come or go with it. The inventory stands still while it is made, and is read anew."""
+    is_claims_layout: ClassVar[bool] = False
+    """It is part of a MIG layout that goes with its claims."""
     resumable: ClassVar[bool] = False
     """If it is interrupted, its plugin takes it up again. Otherwise the agent undoes it."""
     outlasts_plugin: ClassVar[bool] = True
@@ -74,6 +77,10 @@ class Change(ABC):
 
     @abstractmethod
     async def undo(self, control: "GpuControl") -> None: ...
+
+    def made_instance(self) -> Place | None:
+        """Return the MIG instance that undoing it destroys, if it has made one."""
+        return None
 
 
 @dataclass(frozen=True, slots=True)

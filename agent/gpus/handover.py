@@ -105,9 +105,7 @@ class Handover:
 
     def _leftovers(self, gpu: Gpu) -> list[str]:
         """Name what a claim's end is about to take away. Its instance must not go to another pod first."""
-        owned = (it.change for it in self._gpus.journal.all() if it.gpu == gpu.uuid and it.owner)
-        is_left = any(change.alters_inventory and not change.detaches for change in owned)
-        return ["the MIG layout of a claim"] if is_left else []
+        return ["the MIG layout of a claim"] if self._gpus.journal.temporary_layout(gpu.uuid) else []
 
     def _is_out_of_reach(self, uuid: str, assignment: Assignment) -> bool:
         """Say whether no new pod can get the device under its present assignment."""

@@ -108,6 +108,10 @@ class Journal:
         """Return the entries of one kind, oldest first."""
         return [entry for entry in self.all() if isinstance(entry.change, kind)]  # type: ignore[misc]
 
+    def temporary_layout(self, gpu: str) -> list[Change]:
+        """Return the changes of the GPU's MIG mode and instances that the end of its claims will undo."""
+        return [it.change for it in self.all() if it.gpu == gpu and it.owner and it.change.is_claims_layout]
+
     def check(self, change: Change) -> None:
         """Raise NothingChangedError unless the change can be stored, and read back after a crash."""
         kind = type(change)

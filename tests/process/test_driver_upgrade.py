@@ -10,6 +10,7 @@ from agent.sim.cluster.objects import RefusalError
 from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import StandInKubelet
+from tests.process.dra import rig as dra
 from tests.process.sharing.support import eventually, finds, sharing
 
 OLD, NEW, BAD = "550.90.07", "570.133.20", "565.77"
@@ -303,3 +304,27 @@ async def test_a_node_whose_gpus_all_go_to_virtual_machines_holds_up_no_upgrade(
     rig.install(NEW)
     await api.labelled({"gpu-node-agent/driver": "not-needed"})
     await rig.reaches(None, {})
+
+
+async def test_the_instance_of_a_claim_that_has_ended_is_not_made_again(make_node, api):
+    api.dra.act_as(34, gates=list(dra.ALPHA))
+    stand_in_for_capability_nodes(node := make_node(platform="driver-container", model="h100", gpus=1))
+    claims, upgrade = dra.Rig(node, api), Rig(node, api, None)
+    leads = (
+        "--set=driverUpgrade.selector=app=driver",
+        f"--set=driverUpgrade.namespace={upgrade.sets.namespace}",
+    )
+    async with claims.kubelet, claims.stack:
+        await claims.start(dra.ALONE, dra.ON_DEMAND, *leads)
+        await claims.lists(half := f"{claims.names[0]}-mig-3g40gb-9-4")
+        claim = await claims.prepared(half, pods=["trainer"])
+        upgrade.roll_out(NEW)
+        await finds(claims.agent, WAITS, "trainer")
+        node.fail("nvmlComputeInstanceDestroy", "UNKNOWN")
+        await claims.end(claim)
+        await upgrade.end_pod()
+        node.clear_faults()
+        upgrade.install(NEW)
+        await upgrade.reaches("upgrade-done", {})
+        assert not claims.layout()
+        await claims.lists(claims.names[0])

@@ -227,6 +227,19 @@ async def test_a_reservation_that_still_waits_can_be_withdrawn(node, fence):
         assert node.gpus[1].compute_mode == 0
 
 
+async def test_a_lasting_change_that_alters_the_inventory_leaves_its_gpu_on_offer(node, fence):
+    edits = [
+        ('lost_at = "reload"', 'lost_at = "reload"\n    alters_inventory = True'),
+        ("PROHIBITED = 2", "PROHIBITED = 3"),
+        ("Prohibit(before))\n            await anyio.sleep_forever()", 'Prohibit(before), owner="fence")'),
+    ]
+    async with fence(edits) as (kubelet, agent, ask):
+        ask()
+        await eventually(lambda: node.gpus[1].compute_mode == 3)
+        await agent.status(lambda report: not report["findings"])
+        await kubelet.offered(4)
+
+
 async def test_a_reservation_stops_an_idle_mps_daemon_and_gives_it_back(node, fence, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text("version: v1\nsharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 2}]}}")

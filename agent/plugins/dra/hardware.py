@@ -43,7 +43,7 @@ class MigMode(Change):
 
     kind = "mig-mode"
     lost_at = "reload"
-    alters_inventory = True
+    alters_inventory = is_claims_layout = True
 
     enabled: bool
 
@@ -61,7 +61,7 @@ class MigInstance(Change):
 
     kind = "mig-instance"
     lost_at = "reload"
-    alters_inventory = True
+    alters_inventory = is_claims_layout = True
 
     profile: str
     start: SliceIndex
@@ -70,6 +70,9 @@ class MigInstance(Change):
     @property
     def place(self) -> Place:
         return Place(self.profile, self.start, self.size)
+
+    def made_instance(self) -> Place:
+        return self.place
 
     def others(self, layout: Layout) -> tuple[Instance, ...]:
         """Return the layout's instances, apart from one at this place."""
@@ -229,8 +232,9 @@ class ClaimHardware:
             return bool(self.made(entry.gpu))
 
         def is_used_by(claim: Claim) -> bool:
-            if isinstance(change, MigInstance):
-                return claim.uid == entry.owner
+            if isinstance(change, MigInstance):  # a claim that is allocated anew keeps its UID
+                places = {(device.gpu, device.place) for device in claim.devices}
+                return claim.uid == entry.owner and (entry.gpu, change.place) in places
             return any(device.gpu == entry.gpu and device.time_slice for device in claim.devices)
 
         knows_its_users = claims.complete or any(map(is_used_by, self._released))

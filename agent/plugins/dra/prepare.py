@@ -122,7 +122,9 @@ class Preparer(Unpreparer):
         for other in self._state.claims.current.admitted:
             if other.uid != claim.uid and clash(claim, other):
                 with suppress(ApiError):
-                    if await self.is_stale(other):
+                    is_stale = await self.is_stale(other)
+                    # Meanwhile it may have been prepared anew, with other devices.
+                    if is_stale and self._state.claims.current.by_uid.get(other.uid) == other:
                         await self.unprepare(Subject(other.namespace, other.name, other.uid))
         if self._conflict(claim):
             await self._context.ledger.refresh(processes=False)

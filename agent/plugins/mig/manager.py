@@ -195,6 +195,7 @@ class _Manager:
             if last := self._attempts.last:  # the Node may have been told of something else since
                 self._reporter.tell(last.stage, last.reason)
             return
+        spared = left_alone(self._context)
         if isinstance(request, str):
             self._rest()
             result: MigResult | None = MigResult(Stage.FAILED, f"{request} Nothing was changed.")
@@ -211,6 +212,8 @@ class _Manager:
             result = await self._applier.apply_config(request, self._reporter)
         if result:
             self._conclude(self._count_attempt(result))
+            if spared - left_alone(self._context):  # the plan has left out a GPU that is no longer spared
+                self._attempts.interrupt()
         else:  # the next request takes over what this one has withheld and paused
             self._attempts.interrupt()
             self._has_work.fire()

@@ -12,6 +12,7 @@ from agent.kubelet.dra import Registration
 from agent.kubelet.sockets import serve
 from agent.model.assignments import DRA_DRIVER
 from agent.model.controls import RELEASE_LABEL
+from agent.sim.cluster.pods import Pods
 from tests.process.dra.rig import ALONE, ALPHA, gpu_config, mps, time_slice
 from tests.process.safety.test_not_knowing import dead_file_system, needs_mounts
 from tests.process.sharing.support import eventually, finds
@@ -328,3 +329,27 @@ async def test_a_spec_that_cannot_be_removed_goes_later_unless_its_claim_is_back
     await rig.prepare(back)
     await eventually(lambda: all(ended.uid not in name for name in rig.specs()))
     assert [back.uid in name for name in rig.specs()] == [True]
+
+
+async def test_a_claim_that_is_prepared_anew_is_not_taken_for_its_stale_record(rig, monkeypatch):
+    async def list_late(self, stream):
+        await may_answer.wait()
+        await list_pods(self, stream)
+
+    may_answer, list_pods = asyncio.Event(), Pods.List
+    may_answer.set()
+    monkeypatch.setattr(Pods, "List", list_late)
+    await rig.kubelet.stop()
+    await rig.kubelet.start()
+    await rig.start(ALONE)
+    await rig.offers(rig.names)
+    await rig.prepare(moved := rig.api.dra.add_claim(rig.names[0]))
+    del rig.kubelet.dra.prepared[moved.uid]
+    moved, successor = rig.api.dra.allocate_anew(moved, rig.names[1]), rig.api.dra.add_claim(rig.names[0])
+
+    may_answer.clear()
+    call = asyncio.create_task(rig.kubelet.dra.prepare(successor, moved))
+    await eventually(lambda: f"{moved.uid}-{rig.names[1]}" in str(rig.specs()))
+    may_answer.set()
+    assert [answer.error for answer in await call] == ["", ""]
+    assert len(rig.specs()) == len(rig.records()) == 2

@@ -291,3 +291,34 @@ async def test_the_device_plugin_never_gets_an_instance_that_was_made_for_a_clai
     rig.node.clear_faults()
     assert await rig.kubelet.offered(2) == rig.uuids
     assert not ever_healthy(rig.kubelet, "nvidia.com/mig-3g.40gb")
+
+
+async def test_a_config_reaches_a_gpu_that_leaves_mig_on_demand_while_it_is_applied(rig, tmp_path):
+    def configure(*, on_demand):
+        dra = {"devices": [0], "dynamicMig": on_demand}
+        config.write_text(json.dumps({"version": "v1", "agent": {"dra": dra}}))
+
+    config, roles = tmp_path / "config.json", rig.node.path("/var/lib/gpu-node-agent/roles.json")
+    configure(on_demand=True)
+    await rig.start(f"--config-file={config}")
+    await rig.lists(rig.part(HALF))
+    rig.node.hang_mig_call(2)
+    rig.api.set_labels({"nvidia.com/mig.config": "all-3g.40gb"})
+    await eventually(rig.node.mig_call_hung)
+    before = roles.read_text()
+    configure(on_demand=False)
+    await eventually(lambda: roles.read_text() != before)
+    rig.node.clear_faults()
+    await eventually(lambda: rig.layout(0) == rig.layout(1) == [(0, "3g.40gb"), (4, "3g.40gb")])
+
+
+async def test_a_leftover_goes_though_its_claim_is_in_use_again_elsewhere(rig):
+    await rig.start(ALONE, ON_DEMAND)
+    await rig.lists(rig.part(HALF))
+    await rig.prepare(claim := rig.api.dra.add_claim(rig.part(HALF)))
+    pid = rig.node.add_process(0, mig=0)
+    await rig.end(claim)
+    await finds(rig.agent, "claim-leftover")
+    await rig.prepare(rig.api.dra.allocate_anew(claim, rig.part(HALF, 1)))
+    rig.node.remove_process(pid)
+    await eventually(lambda: (rig.layout(0), rig.layout(1)) == (None, [(4, "3g.40gb")]))

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from itertools import count
 from uuid import uuid4
 
@@ -103,6 +104,16 @@ class ResourceGroup:
             ]
         claim = self._claims[namespace, name] = Claim(namespace, name, str(uuid4()), status)
         return claim
+
+    def allocate_anew(self, claim: Claim, *devices: str) -> Claim:
+        """Give a claim other devices and another pod. It keeps its UID, as a standalone claim does."""
+        if (claim.namespace, claim.name) in self._claims:
+            self.delete_claim(claim)
+        new = self.add_claim(
+            *devices, name=claim.name, namespace=claim.namespace, pods=[f"next-of-{claim.name}"]
+        )
+        new = self._claims[claim.namespace, claim.name] = replace(new, uid=claim.uid)
+        return new
 
     def delete_claim(self, claim: Claim) -> None:
         """Delete the claim and the pods that it is reserved for."""
