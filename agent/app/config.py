@@ -10,10 +10,12 @@ import anyio
 from agent.core import log as logging
 from agent.core.errors import UsageError
 from agent.core.reconcile import reconcile
+from agent.driver.known_gpus import GPUS_FILE
 from agent.host.looks import UnreadableError
 from agent.host.store import FileFormat, Report, Store
 from agent.host.tree import Host
 from agent.model import problems
+from agent.model.devices import Gpu
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState
 from agent.model.node import PREFIX, Event, Wish
@@ -73,7 +75,7 @@ class Configuration:
         except UnreadableError:  # `run` waits until the file can be read
             stored, unknown = None, True
         self._last_good = stored if stored and stored.source == self._source else None
-        self._started = self._accepted = False
+        self._started = self._accepted = self._has_chosen_plugins = False
         self._in_force = EMPTY
         try:
             self._in_force = read_wanted(self._base, self._last_good.label if self._last_good else None)
@@ -95,6 +97,7 @@ class Configuration:
             nonlocal seen
             if has_node and self._base.configs.dir and not (state.node.current or self._last_good):
                 state.findings.report("config", [problems.NODE_NOT_READ.found()])
+                self._has_chosen_plugins = True
                 applied.set()
                 return None
             label, snapshot = self._label(state), state.inventory.current
@@ -109,7 +112,7 @@ class Configuration:
                 self._consider(state, wanted, label)
             if self._last_good:
                 store.save(self._last_good)
-            self._started = True
+            self._started = self._has_chosen_plugins = True
             applied.set()
             return _POLL_SECONDS if self._source else None
 
@@ -125,17 +128,25 @@ class Configuration:
             self._refuse(state, str(error))
             return
         gpus = state.inventory.current.gpus
-        flaws = wanted_assignments(gpus, loaded.settings, state.requests.current.annotations).flaws
-        if flaws and self._last_good and self._last_good.config.to_model() != wanted:
+        is_edit = self._last_good is not None and self._last_good.config.to_model() != wanted
+        is_checked = gpus or state.inventory.current.state is DriverState.NOT_NEEDED
+        # The plugins are chosen before the GPUs are read, and a config that is then refused must choose none.
+        known = self._remembered_gpus() if is_edit and not is_checked else gpus
+        flaws = wanted_assignments(known, loaded.settings, state.requests.current.annotations).flaws
+        if flaws and is_edit:
             place = _line_of(flaws[0], loaded) or wanted.name
             self._refuse(state, f"{place}: {flaws[0].message} {flaws[0].fix}")
             return
         # A config is known to be good only once it has been checked against the GPUs.
-        is_checked = gpus or state.inventory.current.state is DriverState.NOT_NEEDED
         if self._source and is_checked and not flaws:
             self._last_good = StoredConfig(self._source, label, StoredText(wanted.name, wanted.text))
         self._accepted = True
         self._apply(state, wanted, loaded, [])
+
+    def _remembered_gpus(self) -> tuple[Gpu, ...]:
+        with suppress(UnreadableError):
+            return tuple(gpu.to_model() for gpu in Store(Host(self._base.host), GPUS_FILE).load() or ())
+        return ()
 
     def _refuse(self, state: State, why: str) -> None:
         # A config that was only guessed at the start, before the label was known, is no fallback.
@@ -175,7 +186,7 @@ class Configuration:
         """Return the new settings without the changes that need a restart, and a warning for each."""
         names = [name for name in _FIXED_AT_START if getattr(running, name) != getattr(new, name)]
         for name in self._loader.toggled:
-            if self._started and getattr(running, name).enabled != getattr(new, name).enabled:
+            if self._has_chosen_plugins and getattr(running, name).enabled != getattr(new, name).enabled:
                 names.append(name)
         kept = new.model_copy(update={name: getattr(running, name) for name in names})
         return kept, [f"A change of {name} takes effect when the agent next starts." for name in names]

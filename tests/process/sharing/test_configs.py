@@ -4,7 +4,7 @@ import yaml
 
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import GPU
-from tests.process.sharing.support import LABEL, finds, sharing
+from tests.process.sharing.support import LABEL, finds, messages, sharing
 
 IN_FORCE, REFUSED = "gpu-node-agent/config", "gpu-node-agent/config-refused"
 BAD = "version: v1\nsharing:\n  timeSlicing:\n    resources:\n    - {name: gpu, replicas: 1}\n"
@@ -108,3 +108,34 @@ async def test_a_plain_file_is_followed_and_its_removal_changes_nothing(node, ku
         path.unlink()
         report = await finds(agent, "config-refused", "cannot be read")
         assert report["resources"][GPU]["available"] == 12
+
+
+async def test_a_refused_config_turns_no_plugin_off_at_the_next_start(node, kubelet, configs, start):
+    configs.put(default=sharing(2))
+    agent = await start()
+    await kubelet.offered(8)
+    rules = [{"name": "gpu", "replicas": 3, "devices": [each]} for each in (1, node.gpus[1].uuid)]
+    plugins = {"health": {"enabled": False}, "vfio": {"enabled": True, "devices": "3"}}
+    configs.put(default={"sharing": {"timeSlicing": {"resources": rules}}, "agent": plugins})
+    await finds(agent, "config-refused", "overlap")
+    await agent.stop()
+
+    agent = await start()
+    report = await finds(agent, "config-refused", "overlap")
+    assert not messages(report, "setting-ignored")
+    assert "disabled" not in str(report["plugins"]["health"])
+
+
+async def test_a_config_that_is_chosen_late_switches_no_api_without_its_plugin(api, kubelet, configs, start):
+    configs.put(default="", claims={"agent": {"dra": {"enabled": True}, "devicePlugin": {"enabled": False}}})
+    api.set_labels({LABEL: "claims"})
+    api.go_down()
+    agent = await start()
+    await finds(agent, "node-not-read")
+    await agent.status(lambda seen: seen["gpus"])
+    api.come_back()
+    report = await agent.status(
+        lambda seen: (seen["config"] or "").startswith("claims@") and seen["resources"]
+    )
+    assert "next starts" in messages(report, "setting-ignored")
+    await kubelet.offered(4)
