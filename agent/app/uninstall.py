@@ -112,13 +112,14 @@ class Uninstaller:
         """Return what would be harmed if the agent left now. Any other pod can do without it."""
         state = self._state
         holders, assignments = state.holders.current, state.assignments.current.by_uuid
-        found = []
+        # MPS has not seen the last refresh yet, which may have added a pod's name to a record.
+        found, mps_clients = [], {(each.resource, each.ids) for each in state.mps.current.allocations}
         for allocation in holders.allocations:
             if allocation.resource == DRA_DRIVER:
                 found.append(f"{allocation} has a claim, and could not end")
             elif allocation.devices & {entry.gpu for entry in gpus.journal.entries(Rebind)}:
                 found.append(f"{allocation} has a GPU that is to come back from VFIO")
-            elif allocation in state.mps.current.allocations:
+            elif (allocation.resource, allocation.ids) in mps_clients:
                 found.append(f"{allocation} is a client of MPS")
             elif state.installed.current.plan.limit_hook and any(
                 assignments.get(uuid, Assignment()).limits_memory for uuid in allocation.devices

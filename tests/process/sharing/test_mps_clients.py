@@ -6,8 +6,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from agent.model.controls import UNINSTALL_LABEL
 from agent.sim.driver.mps import kill_daemons
-from tests.process.sharing.support import SHARED, eventually, finds, renamed, sharing
+from tests.process.safety.test_offers import sandbox
+from tests.process.sharing.support import SHARED, eventually, finds, messages, renamed, sharing
+from tests.process.stand_in_runtime import CONTAINERD, runtime
 
 OLD, SINGLE_USER, MULTI_USER, NAMESPACES = "535.261.03", "550.90.07", "570.133.20", "615.71.09"
 
@@ -215,3 +218,18 @@ async def test_each_client_has_a_namespace_with_its_share(node, kubelet, api, co
     assert node.mps_daemons()[0].pid == daemon.pid
     kill_daemons(node.root)
     await eventually(lambda: client.say("", "-p", "3", "server", "list") and shares() == [(25, 10240)])
+
+
+async def test_an_uninstall_waits_for_a_client_whose_record_changes(node, kubelet, api, configs, start):
+    configs.put(default=renamed(2, "mps", devices=[0]))
+    async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=(sandboxes := [])):
+        agent = await start()
+        await kubelet.offered(2, SHARED)
+        client = await kubelet.admit(1, SHARED, pod="client", init=True)
+        api.set_labels({UNINSTALL_LABEL: "true"})
+        report = await finds(agent, "uninstall-waits", f"{client.uid} is a client of MPS")
+        for _ in range(4):  # The holder gains and loses its name, and the uninstall may be first to see that.
+            sandboxes[:] = [] if sandboxes else [sandbox(client, ready=True)]
+            said = messages(report, "uninstall-waits")
+            report = await agent.status(lambda it, said=said: messages(it, "uninstall-waits") != said)
+            assert "is a client of MPS" in messages(report, "uninstall-waits")
