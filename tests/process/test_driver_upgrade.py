@@ -328,3 +328,24 @@ async def test_the_instance_of_a_claim_that_has_ended_is_not_made_again(make_nod
         await upgrade.reaches("upgrade-done", {})
         assert not claims.layout()
         await claims.lists(claims.names[0])
+
+
+async def test_a_gpu_that_answers_late_under_the_new_driver_gets_its_layout_back(make_rig, api):
+    rig = await make_rig(model="h100", gpus=2, mig={1: ["3g.40gb", "2g.20gb"]})
+    stand_in_for_capability_nodes(rig.node)
+    layouts = rig.layouts()
+    rig.roll_out(NEW)
+    await rig.start(
+        {
+            "GPU_AGENT_VALIDATOR__CUDA": "false",
+            "GPU_AGENT_HEALTH__HOLD": "0",
+            "GPU_AGENT_HEALTH__INTERVAL": "0.2",
+        }
+    )
+    await rig.end_pod()
+    rig.node.fail("nvmlDeviceGetHandleByIndex_v2", "UNKNOWN", 1)
+    rig.install(NEW)
+    await finds(rig.agent, WAITS, "gpu-")
+    rig.node.clear_faults()
+    await rig.reaches("upgrade-done", {})
+    assert rig.layouts() == layouts

@@ -1,13 +1,12 @@
 """Brings back the MIG layouts, which a reload of the driver destroys, whoever has made them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any
 
-from agent.plugin import Change, ChangeError, Context, GpuControl
-from agent.plugin.gpus import Reservation, Reset
-from agent.plugin.model import Instance, Layout, place_of
+from agent.plugin import Change, ChangeError, Context, Gpu, GpuControl
+from agent.plugin.gpus import NothingChangedError, Reservation, Reset
+from agent.plugin.model import Instance, Layout, place_of, problems
 
 Instances = tuple[tuple[int, str, tuple[int, ...]], ...]
 """Each GPU instance's start, its profile, and the slices of its compute instances."""
@@ -44,18 +43,29 @@ def present_layouts(context: Context[Any]) -> dict[str, Instances]:
     return layouts
 
 
-async def restore_layouts(
-    context: Context[Any], reservation: Reservation, layouts: Mapping[str, Instances]
-) -> None:
-    """Give each GPU that has no MIG device its layout. The journal keeps a change that fails."""
-    for uuid, instances in layouts.items():
-        async with reservation.locked([uuid]):
-            # The MIG plugin may have been quicker.
-            if any(gpu.uuid == uuid and not gpu.mig_devices for gpu in context.inventory.gpus):
-                try:
-                    await reservation.apply(uuid, RestoreLayout(instances))
-                except ChangeError as error:
-                    context.log.warning("Cannot restore a MIG layout yet", device=uuid, reason=str(error))
-                else:
-                    entries = context.gpus.journal.entries(RestoreLayout)
-                    await reservation.commit([entry for entry in entries if entry.gpu == uuid])
+def answering_gpus(context: Context[Any]) -> list[Gpu]:
+    """Leave out the GPUs that fail. The inventory shows those as they last were, with their MIG devices."""
+    snapshot, codes = context.inventory, (problems.GPU_FAILED.code, problems.GPU_UNRESPONSIVE.code)
+    failing = {finding.device for finding in snapshot.findings if finding.code in codes}
+    return [gpu for gpu in snapshot.gpus if snapshot.driver and gpu.uuid not in failing]
+
+
+async def restore_layout(
+    context: Context[Any], reservation: Reservation, uuid: str, layout: Instances
+) -> bool:
+    """Give a GPU that has no MIG device its layout. Return False if that must be asked for again.
+
+    The journal keeps a change that fails.
+    """
+    async with reservation.locked([uuid]):
+        gpu = next((gpu for gpu in answering_gpus(context) if gpu.uuid == uuid), None)
+        if gpu is None or gpu.mig_devices:  # the MIG plugin may have been quicker
+            return gpu is not None
+        try:
+            await reservation.apply(uuid, RestoreLayout(layout))
+        except ChangeError as error:
+            context.log.warning("Cannot restore a MIG layout yet", device=uuid, reason=str(error))
+            return not isinstance(error, NothingChangedError)
+        entries = context.gpus.journal.entries(RestoreLayout)
+        await reservation.commit([entry for entry in entries if entry.gpu == uuid])
+        return True

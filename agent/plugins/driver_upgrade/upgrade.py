@@ -12,7 +12,7 @@ from agent.plugin.kube import ApiError, Slot
 from agent.plugin.loops import Backoff, Cell, run_while
 from agent.plugin.model import DriverState, problems
 from agent.plugins.driver_upgrade.drain import Drain
-from agent.plugins.driver_upgrade.layouts import present_layouts, restore_layouts
+from agent.plugins.driver_upgrade.layouts import answering_gpus, present_layouts, restore_layout
 from agent.plugins.driver_upgrade.pods import LEADER_SECONDS, DriverPod, DriverPods
 from agent.plugins.driver_upgrade.progress import Awaited, Progress, Stage
 from agent.plugins.driver_upgrade.settings import DriverUpgradeSettings
@@ -57,7 +57,8 @@ class Upgrade:
         self._may_delete: str | None = None
         self._drain_until = self._install_until = inf
         self._postponed_until = -inf
-        self._restored: DriverLoadId | None = None
+        self._restored: dict[str, DriverLoadId] = {}
+        """By GPU, the load of the driver under which it has got its layout back."""
 
     async def run(self) -> None:
         context = self._context
@@ -206,7 +207,7 @@ class Upgrade:
             await self._remember(step="replace")
             await pods.delete(pod)
             context.log.info("Deleted the outdated driver pod", pod=pod.name)
-            self._install_until, self._drain_until, self._restored = inf, inf, None
+            self._install_until, self._drain_until, self._restored = inf, inf, {}
         return 0
 
     def _has_module(self) -> bool:
@@ -236,14 +237,17 @@ class Upgrade:
             return self._await_pod(pod)
 
         self._reservation.release_driver(None)
-        if context.inventory.driver and self._restored != (load := read_load_id(context.host)):
-            self._restored = load
-            await restore_layouts(context, self._reservation, self._stored.layouts)
+        for uuid in self._without_layout():
+            load = read_load_id(context.host)
+            if await restore_layout(context, self._reservation, uuid, self._stored.layouts[uuid]):
+                self._restored[uuid] = load
         if context.inventory.driver and context.state.holders.current.unreadable:
             await context.ledger.refresh()
         if reason := next(objections(context, faults), None):
             return self._await_driver(Stage.VALIDATING, "checks", reason)
-        if await until(lambda: any(objections(context, faults)), _SETTLE_SECONDS):
+        if self._without_layout():
+            return self._await_driver(Stage.VALIDATING, "checks", "A GPU does not have its MIG layout back.")
+        if await until(lambda: any(objections(context, faults)) or self._without_layout(), _SETTLE_SECONDS):
             return 0
 
         driver = context.inventory.driver
@@ -251,6 +255,11 @@ class Upgrade:
         context.announce(Event("DriverUpgraded", f"The node now has driver {driver and driver.version}."))
         self._progress.count("done")
         return 0
+
+    def _without_layout(self) -> list[str]:
+        """Return the GPUs that have yet to get their layout. One may answer only after the others."""
+        load, listed = read_load_id(self._context.host), (gpu.uuid for gpu in answering_gpus(self._context))
+        return [uuid for uuid in listed if uuid in self._stored.layouts and self._restored.get(uuid) != load]
 
     def _await_pod(self, pod: DriverPod | None) -> float | None:
         if pod is None:
