@@ -8,6 +8,8 @@ from agent.core.reconcile import untracked
 from agent.gpus.change import Change, ChangeError, GpuControl
 from agent.gpus.service import Gpus
 from agent.gpus.tuning import set_persistence
+from agent.nvml.process import NvmlError
+from agent.nvml.session import StartError
 
 _OWNER = "memory limits"
 
@@ -37,7 +39,7 @@ def persistent_for_limits(gpus: Gpus) -> set[str]:
 async def keep_persistent(gpus: Gpus, uuids: Iterable[str], limited: Collection[str]) -> None:
     """Turn the mode on for those of these GPUs that are `limited`, and undo that for the others.
 
-    It is turned on only once, so that a tuning rule against it wins.
+    It is turned on only once, so that a tuning rule against it wins. Raises StartError while NVML is closed.
     """
     for uuid in sorted(uuids):
         with untracked():
@@ -49,7 +51,9 @@ async def keep_persistent(gpus: Gpus, uuids: Iterable[str], limited: Collection[
                 if entries:
                     for _, error in await reservation.undo(entries):
                         raise error
-                elif not await reservation.is_persistent(uuid):
+                elif not await reservation.ask(uuid, "persistence_mode"):
                     await reservation.apply(uuid, PersistenceOn(), owner=_OWNER)
-        except ChangeError as error:  # the limits still hold while the agent has the GPU open
+        except StartError:
+            raise
+        except (ChangeError, NvmlError) as error:  # the limits still hold while the agent has the GPU open
             log.warning("Cannot change persistence mode", gpu=uuid, reason=str(error))

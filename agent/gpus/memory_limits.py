@@ -52,6 +52,8 @@ from agent.state.shared import State
 
 _START_SECONDS = 15
 # A reload of the driver loses the limits.
+# The hook gives up after 30 s.
+_CHANGE_SECONDS = 25
 _RECHECK_SECONDS = 30
 _LIFT_SECONDS = 0.5
 
@@ -163,9 +165,11 @@ class MemoryLimiter:
             if new in self._containers:  # each of its claims brings a hook
                 return None
             tasks.start_soon(self._clear_at_exit, new)  # the runtime also ends one that is refused
-            async with self._turn:
-                await self._apply([*self._containers, new], {gpu for _, gpu, _ in new.shares})
-                self._store.save(tuple(self._containers))
+            try:
+                await self._limit(new)
+            except StartError:  # NVML is closed while another GPU is reset, or moves to VFIO
+                await until(lambda: not self._state.locked.current, _CHANGE_SECONDS)
+                await self._limit(new)
         except (LimitError, NvmlError) as error:
             message = f"Its GPU memory cannot be limited, so the container does not start: {error}."
             log.warning(message, pod=container.pod and f"{container.pod.namespace}/{container.pod.name}")
@@ -173,6 +177,11 @@ class MemoryLimiter:
                 self._state.events.post(Event("MemoryLimitFailed", message, True, container.pod))
             return message
         return None
+
+    async def _limit(self, new: LimitedContainer) -> None:
+        async with self._turn:
+            await self._apply([*self._containers, new], {gpu for _, gpu, _ in new.shares})
+            self._store.save(tuple(self._containers))
 
     async def _describe(self, container: Container) -> LimitedContainer:
         state = self._state

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 from agent.core.log import Log
 from agent.core.reconcile import until, untracked
 from agent.driver.watcher import DriverWatcher
-from agent.gpus.change import Change, ChangeError, GpuControl, NothingChangedError
+from agent.gpus.change import Change, ChangeError, GpuControl, NothingChangedError, ResetError
 from agent.gpus.holders import HolderTracker
 from agent.gpus.journal import Journal, JournalEntry
-from agent.gpus.reset import PersistenceOff, is_persistent, run_reset
+from agent.gpus.reset import PersistenceOff, Reset, is_persistent, run_reset
 from agent.gpus.withholding import Withheld, Withholding
 from agent.host.boot import read_load_id
 from agent.host.tree import Host
@@ -97,14 +97,19 @@ class Reservation(Withholding):
         [entry] = await self.record({gpu: change}, owner=owner)
         try:
             await self.make(entry)
-        except NothingChangedError:
-            if is_new:
+        except ChangeError as error:
+            is_refused = isinstance(change, Reset) and isinstance(error, ResetError) and error.had_no_effect
+            if is_new and (is_refused or isinstance(error, NothingChangedError)):
                 self._journal.update(drop=[entry])
             raise
 
     async def is_persistent(self, gpu: str) -> bool:
         """Say whether a reserved GPU has persistence mode on, also if it is too faulty to tell."""
         return await is_persistent(self._control(gpu), self._driver.latest.driver, self._journal)
+
+    async def ask(self, gpu: str, query: str) -> Any:
+        """Run a built-in query on a reserved GPU. Raises NvmlError."""
+        return await self._control(gpu).ask(query)
 
     async def reset(self, gpu: str) -> None:
         """Reset one locked GPU, and read it again. The others stay on offer.

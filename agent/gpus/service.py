@@ -86,7 +86,7 @@ class Gpus:
                 await reservation.wait(make_way=make_way)
             async with reservation.locked(scope, spare_pods=reason is not None):
                 for entry, failure in await self._undo_interrupted(reservation, scope):
-                    if entry.is_open:
+                    if entry.is_open and not for_reset:  # the reset may be what lets it be undone
                         raise failure
                 try:
                     yield reservation

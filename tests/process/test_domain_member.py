@@ -171,3 +171,17 @@ async def test_a_job_keeps_its_spec_through_a_restart_with_or_without_its_record
 async def test_the_kubelet_gets_the_health_stream_that_it_asks_of_every_driver(kubelet, start):
     await start()
     assert await eventually(lambda: kubelet.dra.reports) == [{}]
+
+
+async def test_a_channel_waits_out_a_reset(node, kubelet, api):
+    options = [f"--set=computeDomains.{key}={it}" for key, it in SETTINGS.items()]
+    options += ["--set=validator.enabled=false", "--set=driver.timeout=1"]  # the reset lasts 6 s
+    async with AgentProcess(node.root, *options, env=api.env):
+        await kubelet.dra.registered(1)
+        await kubelet.offered(1)
+        workers = set(node.clients())
+        node.hang(0, "gpuSimResetGpu")
+        api.set_annotations({"gpu-node-agent/reset": "0"})
+        await eventually(lambda: workers.isdisjoint(node.clients()))
+        [answer] = await kubelet.dra.prepare(add_claim(api, add_domain(api, "job")))
+        assert not answer.error

@@ -357,3 +357,38 @@ async def test_a_claim_gets_exactly_its_amount_however_many_containers_use_it(ma
         for names in (big, small, [big[0].removesuffix(f"-{results[0]['shareID']}")]):
             await containers.start(names, "requests")
         assert [gib for _, gib in limits(rig.node)] == [1, 4, 5, 15, 20]
+
+
+@pytest.mark.parametrize("gpus", [2])
+async def test_a_limited_container_waits_out_another_gpus_reset(
+    node, kubelet, api, configs, start, containers
+):
+    configs.put(default=renamed(4, limitMemory=True, devices=[1]))
+    agent = await start("--set=driver.timeout=1", "--set=validator.enabled=false")
+    await kubelet.offered(4, SHARED)
+    node.hang(0, "gpuSimResetGpu")  # the reset lasts 6 s
+    api.set_annotations({"gpu-node-agent/reset": "0"})
+    await eventually(lambda: any("GPU 0: reset" in line for line in agent.lines) and not node.clients(1))
+    admitted = await kubelet.admit(1, SHARED)  # GPU 1 is still on offer
+    _, refusal = await containers.create(**containers.of(admitted))
+    assert refusal is None
+
+
+@pytest.mark.parametrize("gpus", [2])
+async def test_another_gpus_reset_costs_a_limited_gpu_no_persistence_mode(
+    node, kubelet, api, configs, start, containers
+):
+    with node._store.edit() as state:
+        state.gpu(1).persistence = True  # as `nvidia-smi -pm 1` does at boot
+    configs.put(default=renamed(4, limitMemory=True, devices=[1]))
+    agent = await start("--set=driver.timeout=1", "--set=validator.enabled=false")
+    await kubelet.offered(4, SHARED)
+    await containers.start(**containers.of(await kubelet.admit(1, SHARED)))
+    node.hang(0, "gpuSimResetGpu")
+    api.set_annotations({"gpu-node-agent/reset": "0"})
+    await eventually(lambda: any("GPU 0: reset" in line for line in agent.lines) and not node.clients(1))
+    await containers.create(**containers.of(await kubelet.admit(1, SHARED)))
+    await agent.logged(code="repair-failed")
+    # With such an entry, the mode would be turned off after the last container.
+    assert "persistence-on" not in node.path("/run/gpu-node-agent/journal.json").read_text()
+    assert node.gpus[1].persistence
