@@ -67,6 +67,7 @@ class HealthMonitor:
         if (resets := self._context.state.resets.current) != self._resets_recorded:
             for gpu in resets - self._resets_recorded:
                 self._tracker.record_reset(gpu)
+                self._handler.counter.end_pairs(gpu)
             self._resets_recorded = resets
             self._handler.poll_needed.fire()
 

@@ -90,7 +90,7 @@ class GpuRepair:
             return
         cause = f"for {plan.fault.code}" if plan.fault else "on request"
         reason = problems.GPU_RESETTING.found(f"{self.situation.name} is to be reset {cause}.")
-        make_way = partial(self._make_way, plan)
+        make_way, earlier = partial(self._make_way, plan), self._records.of(self._uuid).last
         try:
             async with (
                 self._context.gpus.reserve(
@@ -106,7 +106,9 @@ class GpuRepair:
                 self.reporter.say_waiting("agent", f"It cannot begin: {error}.")
                 await until(lambda: not self._is_wanted(plan), _RETRY_SECONDS)
                 return
-        if plan.fault is None and self._is_wanted(plan):
+        last = self._records.of(self._uuid).last
+        was_made = last.time != earlier.time and not last.result.had_no_effect
+        if plan.fault is None and (was_made or self._is_wanted(plan)):
             self._records.update(served=self._records.current.served | {self._uuid})
 
     async def _attempt(self, plan: Plan, reservation: Reservation, cause: str) -> None:

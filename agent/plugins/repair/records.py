@@ -135,7 +135,7 @@ class Records(Cell[StoredRepairs]):
         """Take back the last `begin`, since the attempt was never made."""
         record = self.of(gpu)
         # After a restart, only a reboot that was asked for can still be called off.
-        before = self._before.get(gpu, GpuRecord(slots=record.slots - {"node"}))
+        before = self._before.get(gpu) or _before_reboot(record)
         self.update_gpu(
             gpu,
             attempts=record.attempts[:-1],
@@ -161,3 +161,14 @@ class Records(Cell[StoredRepairs]):
         while not await self._store.commit(wanted := self.current):
             if wanted == self.current:
                 raise NothingChangedError(f"{self._store.path} cannot be written")
+
+
+def _before_reboot(record: GpuRecord) -> GpuRecord:
+    """Work out the record as it was before its last attempt, a reboot, from the attempt before that."""
+    results = [attempt.result for attempt in record.attempts[:-1]]
+    has_failed = bool(results) and results[-1] is not Result.REPAIRED
+    return GpuRecord(
+        step=Step.FAILED if has_failed else Step.NONE,
+        slots=record.slots - {"node"},
+        unchecked=has_failed and not results[-1].had_no_effect,
+    )

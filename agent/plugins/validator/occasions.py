@@ -61,9 +61,14 @@ class RepairRequests:
 
         await until(lambda: context.inventory.state is not DriverState.STARTING)
         answer = ActiveResult(token, Outcome.SKIPPED, "The node has no such GPU.")
-        if gpu := next((gpu for gpu in context.inventory.gpus if gpu.uuid == uuid), None):
+        checked: Gpu | None = None
+        while gpu := next((gpu for gpu in context.inventory.gpus if gpu.uuid == uuid), None):
+            # A new MIG layout takes away the devices that were to be checked.
+            is_same = checked and gpu.overlapping(gpu) == checked.overlapping(checked)
+            if is_same or answer.outcome is Outcome.FAILED or not is_wanted():
+                break
             verdicts = await self._active.check_gpu(gpu, "after a repair", waits=True, is_wanted=is_wanted)
-            answer = ActiveResult(token, overall(verdicts).outcome, overall(verdicts).reason)
+            answer, checked = ActiveResult(token, overall(verdicts).outcome, overall(verdicts).reason), gpu
         if is_wanted():
             self.answers.set({**self.answers.current, uuid: answer})
 

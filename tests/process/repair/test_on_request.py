@@ -3,7 +3,7 @@
 import re
 
 from tests.process.health.looks import NEW_DRIVER, read_again, stand, told
-from tests.process.repair.looks import says
+from tests.process.repair.looks import ON, says
 
 RESET, HALVES = "gpu-node-agent/reset", "nvidia.com/mig-3g.40gb"
 
@@ -75,3 +75,32 @@ async def test_a_long_reset_neither_fails_one_gpus_mps_nor_hides_anothers_proces
         await api.until(lambda: RESET not in api.annotations)
         assert (node.gpus[1].resets, len(agent.events(code="repair-failed"))) == (1, 1)
         assert not agent.events(code="mps-failed")
+
+
+async def test_a_reset_on_request_is_made_once_though_the_driver_is_released_meanwhile(node, api, watched):
+    async with watched(node) as (kubelet, agent):
+        await kubelet.offered(4)
+        node.hang(0, "gpuSimResetGpu")
+        api.set_annotations({RESET: "0"})
+        await agent.logged(message="GPU 0: reset")
+        api.set_labels({"gpu-node-agent/release-driver": "true"})
+        await says(agent, "driver-releasing")
+        node.clear_faults()
+        await says(agent, "driver-released")
+        api.set_labels({"gpu-node-agent/release-driver": None})
+        await api.until(lambda: RESET not in api.annotations)
+        assert node.gpus[0].resets == 1
+
+
+async def test_a_reset_on_request_of_a_gpu_that_must_be_replaced_ends(node, api, watched):
+    api.add_slots(reset=1, node=1)
+    async with watched(node, **ON, REPAIR__RESETS_PER_DAY=1, VALIDATOR__CUDA="true") as (kubelet, agent):
+        await kubelet.offered(4)
+        node.xid(0, 119)
+        await api.until(lambda: told(api, "Node", "GPURepaired"))
+        node.xid(0, 119)
+        await says(agent, "gpu-needs-replacement")
+        api.set_annotations({RESET: "0"})
+        await agent.metrics(lambda seen: sum(seen.values("gpu_agent_repairs_total")) == 2)
+        await says(agent, "gpu-needs-replacement")
+        assert node.gpus[0].uuid not in kubelet.healthy()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.process.health.looks import CLEAR, EKS, NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, pod, says
+from tests.process.sharing.support import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -147,3 +148,23 @@ async def test_a_reboot_after_a_reset_that_has_not_helped_is_asked_for_once(make
         await read_again(node, agent, 1)
         assert (node.systemctl_commands(), node.gpus[0].resets) == ([["reboot"]], 1)
         assert (kubelet.healthy(), len(api.taints), api.slots["node-0"]) == ([], 1, api.name)
+
+
+async def test_a_reboot_that_is_called_off_after_a_restart_leaves_the_checks_due(node, api, watched):
+    api.add_slots(reset=1, node=1)
+    node.fail("gpuSimResetGpu", "UNKNOWN", 0)
+    settings = ON | {"REPAIR__HANDOVER": "kured", "VALIDATOR__CUDA": "true"}
+    async with watched(node, **settings) as (kubelet, agent):
+        await kubelet.offered(4)
+        node.xid(0, 119)
+        await agent.status(lambda _: node.path("/run/reboot-required").exists())
+        await agent.stop(signal.SIGKILL)
+        await eventually(lambda: not node.clients())
+    node.clear_faults()
+    node.add_defect(0, "flipped-bit", 30000, lasting=True)
+    node.reset_gpu(0, marker=True)
+    async with watched(node, **settings) as (kubelet, agent):
+        await agent.status(
+            lambda it: len(kubelet.healthy()) == 4 or "cuda-wrong-result" in str(it["findings"])
+        )
+        assert node.gpus[0].uuid not in kubelet.healthy()

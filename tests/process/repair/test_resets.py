@@ -6,6 +6,7 @@ from itertools import takewhile
 import pytest
 
 from agent.sim.cluster.objects import RefusalError
+from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from tests.process.health.looks import (
     CLEAR,
     NEW_DRIVER,
@@ -247,3 +248,48 @@ async def test_a_missing_slot_is_made_but_never_over_another_nodes(node, api, wa
         await api.until(lambda: told(api, "Node", "GPURepaired"))
     assert api.objects["leases"][key]["metadata"]["labels"] == labels
     assert {request.name for request in api.writes if request.resource == "leases"} == {key[1]}
+
+
+async def test_a_refused_reset_of_a_mig_gpu_that_nvml_refuses_is_tried_again(make_node, api, watched):
+    api.add_slots(reset=1, node=1)
+    node = make_node(model="h100", gpus=2, mig={0: ["3g.40gb"] * 2})
+    node.add_unit("nvidia-dcgm.service", holds_gpus=True)
+    async with watched(node, **ON, MIG_STRATEGY="mixed") as (kubelet, agent):
+        await kubelet.offered(2, "nvidia.com/mig-3g.40gb")
+        for call in ("nvmlDeviceGetMigMode", "nvmlDeviceGetFieldValues"):
+            node.fail(call, "RESET_REQUIRED", 0)
+        await says(agent, "repair-waits", "tried again")
+        node.add_unit("nvidia-dcgm.service", active=False)
+        report = await agent.status(lambda it: node.gpus[0].resets or "cannot begin" in str(it["findings"]))
+        assert node.gpus[0].resets == 1, [each["message"] for each in report["findings"]]
+
+
+async def test_a_repaired_gpu_gets_its_checks_in_spite_of_a_mig_config(make_node, api, watched):
+    api.add_slots(reset=1, node=1)
+    stand_in_for_capability_nodes(node := make_node(model="h100", gpus=1))
+    node.add_defect(0, "flipped-bit", 30000, lasting=True)
+    settings = ON | {"VALIDATOR__CUDA": "true", "HEALTH__HOLD": 5}
+    async with watched(node, {"MIG_STRATEGY": "mixed"}, **settings) as (kubelet, agent):
+        await kubelet.offered(1)
+        node.xid(0, 119)
+        await says(agent, "repair-waits", "xid-119 to end")
+        api.set_labels({"nvidia.com/mig.config": "all-3g.40gb"})
+        [event] = await api.until(
+            lambda: told(api, "Node", "GPURepaired") or told(api, "Node", "RepairFailed")
+        )
+        assert event["reason"] == "RepairFailed", event["message"]
+
+
+async def test_an_xid_after_the_agents_own_reset_is_a_new_error(node, api, watched):
+    api.add_slots(reset=1, node=1)
+    async with watched(node, **ON, HEALTH__HOLD=5, VALIDATOR__CUDA="true") as (kubelet, agent):
+        await kubelet.offered(4)
+        node.xid(0, 119, via="log", recovery="none")
+        await says(agent, "repair-waits", "xid-119 to end")
+        node.set_health(3, throttle="hw_thermal")  # The reading that shows this listens for events again.
+        await says(agent, "throttled")
+        node.xid(0, 119, via="event", recovery="none")
+        [event] = await api.until(
+            lambda: told(api, "Node", "GPURepaired") or told(api, "Node", "RepairFailed")
+        )
+        assert event["reason"] == "RepairFailed", event["message"]
