@@ -17,7 +17,7 @@ from agent.kubelet.pod_resources import list_allocations
 from agent.kubelet.sockets import CallError
 from agent.model import mps
 from agent.model.devices import Gpu
-from agent.model.holders import Allocation, Process
+from agent.model.holders import NO_NVML, Allocation, Process
 from agent.model.node import Subject
 from agent.model.paths import HostPath, under
 from agent.nvml.access import Nvml
@@ -79,7 +79,8 @@ class Sources:
             try:
                 answers = await self._nvml.processes(gpu)
             except NvmlError as error:
-                unreadable.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
+                lead = NO_NVML if blames_no_gpu(error) else "NVML cannot list its processes"
+                unreadable.append((gpu.uuid, f"{lead}: {error}"))
                 if blames_no_gpu(error):  # a reset would take this GPU for one too faulty to tell
                     found += self._last_seen_on(gpu)
                 continue

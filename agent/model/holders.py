@@ -8,6 +8,8 @@ from agent.model.assignments import GPU_RESOURCE, REPLICA_SEPARATOR, KubeletIds,
 from agent.model.devices import Gpu, PciCard
 from agent.model.node import Subject
 
+NO_NVML = "NVML cannot be asked for its processes"
+
 
 @dataclass(frozen=True, slots=True)
 class Reply:
@@ -80,6 +82,16 @@ class Holders:
         """Return the devices that a pod or a process is known to hold."""
         allocated = {device for allocation in self.allocations for device in allocation.devices}
         return allocated | {process.device for process in self.processes}
+
+    @property
+    def failing_gpus(self) -> set[str]:
+        """Return the GPUs whose own fault keeps NVML from listing their processes."""
+        return {gpu for gpu, why in self.unreadable if gpu and not why.startswith(NO_NVML)}
+
+    @property
+    def lacks_nvml(self) -> bool:
+        """Say whether NVML as a whole was out of reach when it was last asked."""
+        return any(why.startswith(NO_NVML) for _, why in self.unreadable)
 
     def allocations_on(self, devices: set[str]) -> list[Allocation]:
         return [allocation for allocation in self.allocations if allocation.devices & devices]

@@ -88,7 +88,7 @@ class MigApplier:
         """Withhold every GPU, but for an idle one that is too faulty to ever show that it is free."""
         holders = self._context.state.holders.current
         gpus = self._context.inventory.all_gpus
-        faulty = {gpu for gpu, _ in holders.unreadable} - {gpu.uuid for gpu in gpus if self._has_pods(gpu)}
+        faulty = holders.failing_gpus - {gpu.uuid for gpu in gpus if self._has_pods(gpu)}
         reason = problems.MIG_CHANGING.found(f"The MIG config {name} needs a reboot.")
         return self.reservation.withhold({gpu.uuid: None for gpu in gpus if gpu.uuid not in faulty}, reason)
 

@@ -18,7 +18,6 @@ from agent.plugins.validator.obstacles import Obstacles, withheld_by_others
 from agent.plugins.validator.results import NOT_READY, CudaResult, ResultStore, is_fault, judge, judge_run
 from agent.plugins.validator.settings import COMPONENT, ValidatorSettings
 
-_LASTING = {problems.EXCLUDED.code, problems.GPU_NEEDS_REPLACEMENT.code}
 _MAX_INTERRUPTIONS = 3
 _PARTS = {"bandwidth": "memory", "pcie": "PCIe link", "nvlink": "NVLink"}
 
@@ -201,7 +200,7 @@ class ActiveChecks:
         if (found := self._find(uuid)) is None:
             return "The device is gone.", True
         codes = {finding.code for finding in withheld_by_others(context, found[0].uuid, uuid)}
-        is_lasting = bool(codes & _LASTING) or found[0].uuid in context.state.mps.current.involved
+        is_lasting = problems.EXCLUDED.code in codes or found[0].uuid in context.state.mps.current.involved
         return self._obstacles.for_device(*found, allows_start), is_lasting
 
     def _record(self, run: Run, gpu: Gpu, device: Gpu | MigDevice) -> Verdict:

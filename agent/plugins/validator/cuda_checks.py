@@ -125,11 +125,16 @@ class CudaChecks:
         """Start the checks that are due, and return the seconds until the next deadline."""
         context, delays = self._context, []
         uuids = {gpu.uuid for gpu in context.inventory.gpus}
-        if uuids - self.vetted.current - self._results.current.admitted and not self._obstacles.for_node():
+        is_open = context.inventory.driver and not context.nvml.is_closed.current
+        is_outdated = is_open and context.state.holders.current.lacks_nvml
+        has_new = uuids - self.vetted.current - self._results.current.admitted
+        if (has_new or is_outdated) and not self._obstacles.for_node():
             await context.ledger.refresh()  # a GPU that is in use must not be shown as withheld
         if (driver := context.inventory.driver) and context.settings.cuda:
             self._drop_outdated_results(f"{driver.cuda} {driver.identity}")
-            delays = self._first_offers.update(self._children.running.current, self._was_interrupted)
+            delays = self._first_offers.update(self._children.running.current, self._is_repeating)
+        else:
+            self._first_offers.restart_waits()
         self.vetted.set(uuids)
 
         devices = [] if self._obstacles.for_node() else computing_devices(*context.inventory.gpus)
@@ -151,10 +156,10 @@ class CudaChecks:
             return False  # the active checks begin with this one
         return not self._obstacles.for_device(gpu, device)
 
-    def _was_interrupted(self, device: str) -> bool:
-        """Say whether a device's result only says that a check was prevented, and so is worth repeating."""
-        has_result = device in self._results.current.by_uuid and device in self._retries
-        return has_result and 0 < self._retries[device].interruptions <= _MAX_INTERRUPTIONS
+    def _is_repeating(self, device: str) -> bool:
+        """Say whether a device's result is not final: its check was prevented, or an error may repeat."""
+        retry = self._retries.get(device) if device in self._results.current.by_uuid else None
+        return retry is not None and (retry.unconfirmed or 0 < retry.interruptions <= _MAX_INTERRUPTIONS)
 
     def _drop_outdated_results(self, library: str) -> None:
         results, load_id = self._results.current, read_load_id(self._context.host)

@@ -59,6 +59,10 @@ class FirstOffers:
         self._results.save(replace(results, admitted=frozenset(admitted)))
         return delays
 
+    def restart_waits(self) -> None:
+        """Let no check become overdue while there is no driver to run it."""
+        self._waiting_since = {}
+
     def _is_in_use(self, gpu: Gpu) -> bool:
         state = self._context.state
         held = state.holders.current.devices
@@ -81,6 +85,6 @@ class FirstOffers:
         """
         if device in self._results.current.by_uuid:
             return False
-        if any(uuid == gpu.uuid for uuid, _ in self._context.state.holders.current.unreadable):
+        if gpu.uuid in self._context.state.holders.current.failing_gpus:
             return False
         return all(finding.code in _TEMPORARY for finding in withheld_by_others(self._context, device))

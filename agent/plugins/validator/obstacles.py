@@ -23,6 +23,7 @@ _NO_OBSTACLE = {
         problems.MPS_CHANGING,
         problems.GPU_CHECKING,
         problems.DRIVER_UPGRADING,
+        problems.GPU_NEEDS_REPLACEMENT,  # an operator may still reset it, and then wants to know
     )
 }
 Tolerance = Callable[[Finding], bool]
