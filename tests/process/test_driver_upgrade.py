@@ -349,3 +349,34 @@ async def test_a_gpu_that_answers_late_under_the_new_driver_gets_its_layout_back
     rig.node.clear_faults()
     await rig.reaches("upgrade-done", {})
     assert rig.layouts() == layouts
+
+
+async def test_a_layout_that_cannot_be_recorded_is_restored_once_it_can(make_rig):
+    rig = await make_rig(model="h100", gpus=1, mig={0: ["3g.40gb"]})
+    stand_in_for_capability_nodes(rig.node)
+    rig.roll_out(NEW)
+    await rig.start({"GPU_AGENT_VALIDATOR__CUDA": "false"})
+    await rig.end_pod()
+    (journal := rig.node.path("/run/gpu-node-agent/journal.json")).mkdir()  # No write succeeds.
+    rig.install(NEW)
+    await finds(rig.agent, WAITS, "its MIG layout back")
+    journal.rmdir()
+    await rig.reaches("upgrade-done", {})
+    assert rig.layouts() == [["3g.40gb"]]
+    assert len(rig.agent.events(message="Cannot restore a MIG layout yet")) < 6
+
+
+async def test_a_layout_that_is_lost_with_a_gpu_that_was_faulty_before_is_named(make_rig, api):
+    rig = await make_rig(model="h100", gpus=2, mig={1: ["3g.40gb", "2g.20gb"]})
+    stand_in_for_capability_nodes(rig.node)
+    await rig.start({"GPU_AGENT_VALIDATOR__CUDA": "false"})
+    await rig.offers(3)
+    rig.node.xid(1, 119)
+    await rig.offers(1)
+    rig.roll_out(NEW)
+    await rig.end_pod()
+    rig.node.fail("nvmlDeviceGetHandleByIndex_v2", "UNKNOWN", 1)
+    rig.install(NEW)
+    await rig.reaches("upgrade-done", {})
+    [event] = await api.until(lambda: [each for each in api.events if each["reason"] == "MigLayoutLost"])
+    assert all(word in event["message"] for word in (rig.node.gpus[1].uuid, "3g.40gb", "2g.20gb"))

@@ -241,16 +241,22 @@ class Upgrade:
             load = read_load_id(context.host)
             if await restore_layout(context, self._reservation, uuid, self._stored.layouts[uuid]):
                 self._restored[uuid] = load
+            else:
+                self._await_driver(Stage.VALIDATING, "checks", "A GPU does not have its MIG layout back.")
+                raise RetryLaterError
         if context.inventory.driver and context.state.holders.current.unreadable:
             await context.ledger.refresh()
         if reason := next(objections(context, faults), None):
             return self._await_driver(Stage.VALIDATING, "checks", reason)
-        if self._without_layout():
-            return self._await_driver(Stage.VALIDATING, "checks", "A GPU does not have its MIG layout back.")
         if await until(lambda: any(objections(context, faults)) or self._without_layout(), _SETTLE_SECONDS):
             return 0
 
         driver = context.inventory.driver
+        for uuid in sorted(self._stored.layouts.keys() - self._restored.keys()):
+            profiles = ", ".join(profile for _, profile, _ in self._stored.layouts[uuid]) or "no instances"
+            message = f"{uuid} does not answer, and so has not got its MIG layout back: {profiles}."
+            context.log.warning(message, device=uuid)
+            context.announce(Event("MigLayoutLost", message, warning=True))
         self._note(StoredUpgrade("slot"))
         context.announce(Event("DriverUpgraded", f"The node now has driver {driver and driver.version}."))
         self._progress.count("done")
