@@ -1,7 +1,6 @@
 """Reboots the node for GPUs that no reset can mend, or hands it to kured or the cloud."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from agent.plugin import ChangeError, Context, Wish, off_loop, reconcile
@@ -78,6 +77,7 @@ class NodeReboot:
             is_known = repairs and all(repair.situation.is_known() for repair in repairs)
             if needing or is_known or not (means and settings.acts):
                 self._call_off()
+                return None if self._take_back_kureds_file() else _RECHECK_SECONDS
             return None
         if not self._has_asked:
             if reason := await self._budget.take("node", "reboot"):
@@ -167,10 +167,6 @@ class NodeReboot:
 
     def _call_off(self) -> None:
         if self._records.current.reboot:
-            # The file stays if the system's own updates have written it.
-            with suppress(OSError):
-                if self._context.host.text(_KURED_FILE) == _KURED_TEXT:
-                    self._context.files.discard(_KURED_FILE)
             for uuid, record in self._records.current.gpus.items():
                 if (record.last.action, record.last.result, record.last.boot_id) == (
                     "reboot",
@@ -183,6 +179,15 @@ class NodeReboot:
         self.progress, self._has_asked, self._first_pods = None, False, None
         self._reservation.release()
         self._context.report(topic="reboot")
+
+    def _take_back_kureds_file(self) -> bool:
+        """Remove the file, unless the system's own updates have written it. Return False if that fails."""
+        try:
+            if self._context.host.text(_KURED_FILE) == _KURED_TEXT:
+                self._context.files.remove(_KURED_FILE)
+        except OSError:
+            return False
+        return True
 
     def _say(self, waits_for: str, reason: str) -> None:
         reboot = self._records.current.reboot

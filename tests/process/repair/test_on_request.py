@@ -102,5 +102,6 @@ async def test_a_reset_on_request_of_a_gpu_that_must_be_replaced_ends(node, api,
         await says(agent, "gpu-needs-replacement")
         api.set_annotations({RESET: "0"})
         await agent.metrics(lambda seen: sum(seen.values("gpu_agent_repairs_total")) == 2)
+        assert not [line for line in agent.lines if "No check ran" in line]
         await says(agent, "gpu-needs-replacement")
         assert node.gpus[0].uuid not in kubelet.healthy()

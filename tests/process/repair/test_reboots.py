@@ -2,10 +2,12 @@
 
 import signal
 
+import anyio
 import pytest
 
 from tests.process.health.looks import CLEAR, EKS, NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, pod, says
+from tests.process.safety.test_not_knowing import needs_mounts
 from tests.process.sharing.support import eventually
 
 
@@ -168,3 +170,18 @@ async def test_a_reboot_that_is_called_off_after_a_restart_leaves_the_checks_due
             lambda it: len(kubelet.healthy()) == 4 or "cuda-wrong-result" in str(it["findings"])
         )
         assert node.gpus[0].uuid not in kubelet.healthy()
+
+
+@needs_mounts
+async def test_kureds_file_goes_as_soon_as_it_can(node, api, watched):
+    file = node.path("/run/reboot-required")
+    async with watched(node, **ON, REPAIR__HANDOVER="kured"):
+        node.xid(0, 79)
+        await eventually(file.exists)
+        await anyio.run_process(["mount", "--bind", file, file])  # It cannot be removed now.
+        try:
+            api.set_annotations({CLEAR: "0"})
+            await api.until(lambda: not api.slots and CLEAR not in api.annotations)
+        finally:
+            await anyio.run_process(["umount", file])
+        await eventually(lambda: not file.exists())
