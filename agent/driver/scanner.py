@@ -67,6 +67,7 @@ class Scanner:
         self._known: tuple[Gpu, ...] | None = None
         self.workers = Workers()
         self._reader: GpuReader | None = None
+        self._closed_session: Session | None = None
         self._host = host
         self._on_unresponsive = on_unresponsive
         self._changes = ChangeDetector()
@@ -163,6 +164,7 @@ class Scanner:
     def drop_session(self) -> None:
         if self.session:
             self.session.close()
+            self._closed_session = self.session
         self._reader = self._loaded = self._settled = None
         self.topology, self._answering, self._read_in_session = Topology(), [], {}
 
@@ -257,6 +259,8 @@ class Scanner:
             self.drop_session()
             self._reader = GpuReader(self._host, driver, self.workers, seconds, self._on_unresponsive)
             self._loaded = loaded
+            if self._closed_session:
+                self._reader.session.succeed(self._closed_session)
         return self._reader
 
 

@@ -49,7 +49,6 @@ class DriverWatcher:
         self._gpu_has_hung = Trigger()
         self._scanner = Scanner(host, self._gpu_has_hung.fire, None if read_only else state.findings.report)
         self.nvml = Nvml(self._scanner.workers, self._locate)
-        self._is_closed = False
         self._scanned = Snapshot()
         self._container = DriverContainerWatch(host)
         self._recovered = False
@@ -77,7 +76,7 @@ class DriverWatcher:
     @asynccontextmanager
     async def nvml_closed(self) -> AsyncIterator[None]:
         """Close every NVML handle inside, as a reset needs. The other GPUs stay on offer."""
-        self._is_closed = True
+        self.nvml.is_closed.set(True)
         try:
             await self._scanner.close(_RELEASE_SECONDS)
             try:
@@ -85,13 +84,14 @@ class DriverWatcher:
             finally:
                 self._scanned = await self._scan_unless_released()  # a GPU's minor number can change
         finally:
-            self._is_closed = False
+            self.nvml.is_closed.set(False)
 
     def _locate(self, gpu: Gpu) -> tuple[Session, int] | None:
         """Find a GPU in NVML. When one leaves or returns, the others' indices shift before anybody knows."""
         with untracked():
             latest = self._state.inventory.current if self._scanned is self._published else self.latest
-        if self._is_closed or not self._scanner.session or any(it.uuid == gpu.uuid for it in latest.detached):
+            is_closed = self.nvml.is_closed.current
+        if is_closed or not self._scanner.session or any(it.uuid == gpu.uuid for it in latest.detached):
             return None
         return self._scanner.session, next((it for it in latest.gpus if it.uuid == gpu.uuid), gpu).nvml_index
 

@@ -51,9 +51,9 @@ from agent.nvml.session import StartError
 from agent.state.shared import State
 
 _START_SECONDS = 15
-# A reload of the driver loses the limits.
 # The hook gives up after 30 s.
 _CHANGE_SECONDS = 25
+# A reload of the driver loses the limits.
 _RECHECK_SECONDS = 30
 _LIFT_SECONDS = 0.5
 
@@ -168,7 +168,7 @@ class MemoryLimiter:
             try:
                 await self._limit(new)
             except StartError:  # NVML is closed while another GPU is reset, or moves to VFIO
-                await until(lambda: not self._state.locked.current, _CHANGE_SECONDS)
+                await until(lambda: not self._nvml.is_closed.current, _CHANGE_SECONDS)
                 await self._limit(new)
         except (LimitError, NvmlError) as error:
             message = f"Its GPU memory cannot be limited, so the container does not start: {error}."

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, overload
 
+from agent.core.reconcile import Cell
 from agent.model.devices import Gpu
 from agent.nvml.process import NvmlError, Workers
 from agent.nvml.query import BUILT_IN_QUERIES, Query, R
@@ -18,6 +19,8 @@ class Nvml:
         self.events = workers.events
         self.warmed_up = workers.warmed_up
         self.latency = workers.latency
+        self.is_closed = Cell(False)
+        """True while a change of any GPU, such as a reset, needs every handle closed."""
         self._locate = locate
 
     @overload

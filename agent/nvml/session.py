@@ -97,6 +97,8 @@ class Session:
         self._closed = False
         self._stall: StartError | None = None
         self._suspended_gpus: dict[int, _Suspension] = {}
+        self._left: dict[int, _Suspension] = {}
+        """The GPUs that were suspended when the session was closed."""
         self._suspended_queries: dict[str, _Suspension] = {}
 
     @property
@@ -155,9 +157,16 @@ class Session:
                 suspension.extend()
         return recovered
 
+    def succeed(self, closed: "Session") -> None:
+        """Go on sparing an earlier session's hung GPUs, if one more stuck worker would end all access."""
+        if closed._left and self._workers.stuck() >= MAX_UNREAPED - 1:
+            self.gpu_count, self._suspended_gpus = closed.gpu_count, dict(closed._left)
+            self._on_unresponsive()
+
     def close(self) -> None:
         self._closed = True
-        self._suspended_gpus.clear()
+        if self._suspended_gpus:
+            self._left, self._suspended_gpus = self._suspended_gpus, {}
         if self._worker:
             self._worker.end()
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -11,7 +12,7 @@ import pytest
 
 from agent.driver.scanner import Scanner
 from agent.host.tree import Host
-from agent.nvml.process import NvmlError, Workers
+from agent.nvml.process import NvmlError, Worker, Workers
 from agent.nvml.query import BUILT_IN_QUERIES
 from agent.nvml.session import Session, StartError
 from agent.settings.core import DriverSettings
@@ -225,3 +226,38 @@ async def test_a_gpu_that_leaves_the_list_shares_its_index_with_no_other(node, s
         snapshot = await scan(node)
         assert [gpu.index for gpu in snapshot.gpus] == [0, 1, 2, 3]
         assert faults(snapshot) == [("gpu-failed", gone.uuid)]
+
+
+async def test_a_gpu_that_is_stuck_in_the_kernel_costs_no_other_after_a_reset(node, monkeypatch):
+    within, stuck = Worker._within, []
+
+    async def outlives_the_kill(worker, seconds, answer):
+        try:
+            return await within(worker, seconds, answer)
+        except TimeoutError:
+            worker.process.kill = lambda: None
+            stuck.append((worker.process, worker._channel.dup()))  # or it would exit at the hang-up
+            raise
+
+    monkeypatch.setattr(Worker, "_within", outlives_the_kill)
+    scanner = Scanner(Host(node.root))
+    scan = partial(scanner.scan, DriverSettings(prepare_node=False, timeout=1.5))
+
+    def faults(snapshot):
+        return [(finding.code, finding.device) for finding in snapshot.findings]
+
+    try:
+        await scan()
+        node.hang(1)
+        assert faults(await scan()) == [("gpu-unresponsive", node.gpus[1].uuid)]
+        scanner.session._suspended_gpus[1].until = 0  # the first probe is due
+        await scanner.session.probe_unresponsive_gpus()
+        assert faults(await scan()) == [("gpu-unresponsive", node.gpus[1].uuid)]
+        await scanner.close(0.5)  # as `nvml_closed` does for the reset of any GPU
+        after = await scan()
+        assert faults(after) == [("gpu-unresponsive", node.gpus[1].uuid)]
+    finally:
+        for process, channel in stuck:
+            process.send_signal(signal.SIGKILL)
+            channel.close()
+        await scanner.close()

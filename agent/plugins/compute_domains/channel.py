@@ -155,7 +155,7 @@ class Channel:
             raise ClaimError(f"no claim can be prepared, because {objection.reason}")
         if context.inventory.driver is None:
             raise ClaimError("the driver is not in use on this node")
-        await until(lambda: not context.state.locked.current)  # a reset of any GPU closes NVML
+        await until(lambda: not context.nvml.is_closed.current)
         gpus = []
         for gpu in context.inventory.gpus:
             with suppress(NvmlError):  # a GPU that does not answer is not on offer either

@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from agent.plugin import Context, Gpu, NvmlError, reconcile
+from agent.plugin.gpus import StartError
 from agent.plugin.host import system_memory
 from agent.plugin.loops import Family, next_round, untracked
 from agent.plugin.model import mps, problems
@@ -100,6 +101,8 @@ class Sampler:
             for gpu in context.inventory.gpus:
                 try:
                     self._samples[gpu.uuid] = await self._sample(gpu, sources, driver.version)
+                except StartError:  # as while another GPU is reset, which ends nobody's idle time
+                    break
                 except NvmlError:  # the inventory and the health plugin report that
                     self._samples.pop(gpu.uuid, None)
         self._blanks = {

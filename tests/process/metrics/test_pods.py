@@ -130,3 +130,17 @@ async def test_a_pods_own_labels_are_on_its_series_and_replace_no_other(make_nod
     api.go_down()
     scrape = await agent.metrics(lambda s: s.find("gpu_agent_findings", code="pod-labels-unread"))
     assert scrape.find(USED, acme_io_team="speech")
+
+
+async def test_one_gpus_reset_does_not_restart_anothers_idle_time(make_node, api, serve):
+    node = make_node(gpus=2)
+    kubelet, agent = await serve(node, **api.env, GPU_AGENT_VALIDATOR__CUDA="false")
+    await kubelet.offered(2)
+    await kubelet.admit(1, ids=[node.gpus[1].uuid])
+    node.hang(0, "gpuSimResetGpu")
+    [before] = (await agent.metrics(lambda seen: sum(seen.values(IDLE)) > 2)).values(IDLE)
+    api.set_annotations({"gpu-node-agent/reset": "0"})
+    await agent.metrics(lambda seen: not seen.find("DCGM_FI_DEV_GPU_TEMP"))
+    node.clear_faults()
+    scrape = await agent.metrics(lambda seen: seen.find("DCGM_FI_DEV_GPU_TEMP") and seen.values(IDLE))
+    assert scrape.values(IDLE)[0] > before
