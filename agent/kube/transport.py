@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 _PACKAGE = "kubernetes_asyncio"
 # A watch sends nothing, so only probes show that its server has gone. These take 30 s to.
@@ -57,6 +58,7 @@ class Transport:
     def __init__(self, configuration: Any) -> None:
         self._configuration = configuration
         self._rest = _rest.RESTClientObject(configuration)
+        self._responses = WeakSet[Any]()
 
     @classmethod
     async def open(cls, kubeconfig: str | None) -> "Transport":
@@ -81,10 +83,13 @@ class Transport:
             headers = headers | {credential["key"]: credential["value"].strip()}
         url = self._configuration.host.rstrip("/") + path
         response = await self._rest.request(method, url, query, headers, body, _preload_content=False)
+        self._responses.add(response)
         if "watch" in query and response.connection and (link := response.connection.transport):
             for option in _KEEPALIVE:
                 link.get_extra_info("socket").setsockopt(*option)
         return response
 
     async def close(self) -> None:
+        for response in list(self._responses):
+            response.close()  # aiohttp would leave its reader waiting, and so every watch deaf
         await self._rest.close()

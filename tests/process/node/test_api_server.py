@@ -10,9 +10,11 @@ import anyio
 import pytest
 
 from agent.core.metrics import Registry
-from agent.kube.api import Api, Target
+from agent.kube.api import MERGE, Api, Target
+from agent.kube.errors import ApiError
 from agent.kube.watch import node_watch
 from agent.model.summary import SUMMARY, Summary, decode
+from agent.sim.cluster.objects import RefusalError
 from agent.sim.demo.process import AgentProcess
 from tests.process.sharing.support import eventually
 
@@ -169,3 +171,19 @@ async def test_a_first_list_that_the_server_puts_off_is_no_outage(api, refusals,
         tasks.cancel_scope.cancel()
     await client.close()
     assert [error.status for error in heard if error] == reported
+
+
+async def test_a_watch_goes_on_when_another_request_has_the_credentials_read_again(api):
+    def refuse(_):
+        raise RefusalError(401, "the token has expired")
+
+    client, seen, api.admission = Api(api.env["KUBECONFIG"], Registry()), [], refuse
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(node_watch(client, api.name, seen.append, lambda _: None).run)
+        await api.until(lambda: api.open_watches)
+        with pytest.raises(ApiError, match="expired"):
+            await client.call("patch", Target("nodes", api.name), {}, content=MERGE)
+        api.set_labels({"team": "ml"})
+        await eventually(lambda: "team" in seen[-1].labels)
+        tasks.cancel_scope.cancel()
+    await client.close()
