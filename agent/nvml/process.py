@@ -21,8 +21,8 @@ MAX_UNREAPED = 3
 NO_PERMISSION = 4
 DRIVER_NOT_LOADED, RESET_REQUIRED, VERSION_MISMATCH = 9, 16, 18
 _EVENTS_AT_ONCE = 500
-# Nearly every answer comes within this share of its deadline, and so costs no read of /proc.
-_PROMPT_SHARE = 0.05
+# A deadline is counted in this many steps. Nearly every answer comes in the first, with no read of /proc.
+_STEPS = 20
 # The driver spins while it waits, so a call that hangs can wait for a CPU too.
 _MAX_STRETCH = 10
 _PACKAGE_PARENT = Path(__file__).parents[2]
@@ -109,23 +109,23 @@ class Worker:
     async def _within(self, seconds: float, answer: asyncio.Future[bytes]) -> bytes:
         """Return the answer, or raise TimeoutError.
 
-        Time that the worker waits for a CPU does not count: the agent requests little, and may get no more.
+        Time in which the worker or the agent waits for a CPU does not count: the pod may get very little.
+        The kernel tells of the worker's wait only afterwards, so a step that ends late counts as one step.
         """
-        loop, before = asyncio.get_running_loop(), None
-        began = loop.time()
+        loop, before, steps = asyncio.get_running_loop(), None, 0
+        step, latest = seconds / _STEPS, loop.time() + seconds * _MAX_STRETCH
         timer: asyncio.TimerHandle
 
         def check() -> None:
-            nonlocal timer, before
+            nonlocal timer, before, steps
             waited = waited_for_cpu(Path(f"/proc/{self.process.pid}/schedstat"))
-            before = waited if before is None else before
-            deadline = began + min(seconds + waited - before, seconds * _MAX_STRETCH)
-            if loop.time() < deadline:
-                timer = loop.call_at(deadline, check)
+            before, steps = waited if before is None else before, steps + 1
+            if steps < _STEPS + (waited - before) / step and loop.time() < latest:
+                timer = loop.call_later(step, check)
             elif not answer.done():
                 answer.set_exception(TimeoutError)
 
-        timer = loop.call_later(seconds * _PROMPT_SHARE, check)
+        timer = loop.call_later(step, check)
         try:
             return await answer
         finally:

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import time
 from functools import partial
 from itertools import count
 
@@ -58,9 +59,24 @@ async def test_a_worker_that_waits_for_a_cpu_may_answer_late(silent, monkeypatch
     looks = count()
 
     def waited_for_cpu(_):
-        if (look := next(looks)) == 1:  # at the deadline
+        if (look := next(looks)) == 25:  # past the deadline, which is at the 20th
             channel.sendall(b'{"result": 4}\n')
         return 60 * look
+
+    monkeypatch.setattr(process, "waited_for_cpu", waited_for_cpu)
+    assert await worker.ask(Request("count"), 0.5) == 4
+
+
+async def test_time_in_which_the_agent_itself_gets_no_cpu_is_not_the_workers(silent, monkeypatch):
+    worker, channel = silent
+    looks = count()
+
+    def waited_for_cpu(_):
+        if (look := next(looks)) == 0:
+            time.sleep(0.6)  # The whole pod stands still, and the kernel has yet to count the worker's wait.
+        elif look == 2:
+            channel.sendall(b'{"result": 4}\n')
+        return 0
 
     monkeypatch.setattr(process, "waited_for_cpu", waited_for_cpu)
     assert await worker.ask(Request("count"), 0.5) == 4
