@@ -15,6 +15,7 @@ MODULE = "/sys/module/nvidia"
 # Every tool that unloads the driver unloads these first.
 _ITS_OWN = ("nvidia_modeset", "nvidia_uvm", "nvidia_peermem", "nvidia_fs", "nvidia_vgpu_vfio", "gdrdrv")
 _SHOWN = 40
+_CONTAINER_WAITS = f"{OPERATOR_CONTAINER_PID}: a driver container waits to load its module"
 
 
 def find_holders(facts: Facts, seconds: float, *, mapped: bool = False) -> DriverUsers:
@@ -28,6 +29,8 @@ def in_use(facts: Facts, asked: str | None) -> Results:
     if not reason:
         return
     holders = find_holders(facts, 5, mapped=True)
+    if reason == _CONTAINER_WAITS and _container_has_loaded(facts, holders):
+        return
     if not (holders.complete and facts.processes.pids):
         why = "Not every process could be searched." if facts.processes.pids else "No process can be seen."
         yield Skipped("holders of the driver", why)
@@ -52,6 +55,13 @@ def in_use(facts: Facts, asked: str | None) -> Results:
         fix += f" The agent itself lets go when the Node has {RELEASE_LABEL}=true."
     message = f"The driver cannot be unloaded: it is held by {names or 'processes that cannot be seen'}."
     yield problems.DRIVER_IN_USE.found(message, evidence=evidence, fix=fix)
+
+
+def _container_has_loaded(facts: Facts, holders: DriverUsers) -> bool:
+    """Say whether the module is the driver container's own. Its daemons open it before it is ready."""
+    pid = facts.host.text(OPERATOR_CONTAINER_PID)
+    cgroup = re.fullmatch("[0-9]{1,9}", pid) and facts.processes.text(int(pid), "cgroup")
+    return any(one.pod and facts.processes.text(one.pid, "cgroup") == cgroup for one in holders.processes)
 
 
 def _steps_to_unload(holders: DriverUsers, has_unseen_users: bool) -> Iterator[str]:
@@ -81,5 +91,5 @@ def _why_unload(facts: Facts) -> str | None:
         for pid in facts.processes.named("driver-manager"):
             return f"/proc/{pid}: the GPU Operator's driver-manager is clearing the node"
         if facts.core_found(problems.DRIVER_INSTALLING) and facts.host.resolve(OPERATOR_CONTAINER_PID):
-            return f"{OPERATOR_CONTAINER_PID}: a driver container waits to load its module"
+            return _CONTAINER_WAITS
     return None

@@ -198,6 +198,24 @@ async def test_holders_are_a_fault_only_when_the_driver_is_to_go(node, look, api
     assert codes(await look(node, nvml=False)) == "driver-version-mismatch! driver-in-use!"
 
 
+async def test_a_driver_container_that_has_loaded_its_module_is_not_in_its_own_way(node, look):
+    apply(node, "installing")
+    pid, container = node.add_daemon("nvidia-persistenced"), "ab" * 32
+    node.write(
+        {
+            "/sys/module/nvidia/refcnt": "1\n",
+            f"/proc/{pid}/maps": "7f00-7f10 rw-s 00000000 00:05 42    /dev/nvidiactl\n",
+            f"/proc/{pid}/cgroup": (cgroup := f"0::/k8s.io/{container}\n"),
+            f"/var/log/containers/driver-1_gpu_main-{container}.log": "",
+            "/run/nvidia/nvidia-driver.pid": "77\n",
+            "/proc/77/cgroup": "0::/k8s.io/another\n",
+        }
+    )
+    assert codes(await look(node, nvml=False)) == "driver-in-use!"
+    node.write({"/proc/77/cgroup": cgroup})
+    assert codes(await look(node, nvml=False)) == "driver-installing!"
+
+
 async def test_nobody_is_told_to_kill_init(node, look):
     node.write({"/proc/1/comm": "systemd\n", "/proc/1/maps": "7f00-7f10 rw-s 0 00:05 42 /dev/nvidia0\n"})
     [finding] = (await look(node, nvml=False, unload=True)).findings
