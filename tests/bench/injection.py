@@ -38,7 +38,7 @@ async def measure():
         )
         name = f"What injection adds to a container's start, by {trigger}"
         yield Result(name, ours, "ms", 0.5 if theirs else None, *theirs)
-        yield Result("Of that, our mounts alone", mounts_alone, "ms")
+        yield Result(f"What our mounts alone add, in the run with {trigger}", mounts_alone, "ms")
     yield Result("Mounts in the spec", [counts[0]], "", None, *([each] for each in counts[1:]))
 
 
