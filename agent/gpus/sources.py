@@ -79,10 +79,11 @@ class Sources:
             try:
                 answers = await self._nvml.processes(gpu)
             except NvmlError as error:
-                lead = NO_NVML if blames_no_gpu(error) else "NVML cannot list its processes"
-                unreadable.append((gpu.uuid, f"{lead}: {error}"))
-                if blames_no_gpu(error):  # a reset would take this GPU for one too faulty to tell
-                    found += self._last_seen_on(gpu)
+                if blames_no_gpu(error):
+                    unreadable.append((gpu.uuid, f"{NO_NVML}: {error}"))
+                    found += self._last_seen_on(gpu)  # a reset would take this GPU for one too faulty to tell
+                else:
+                    unreadable.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
                 continue
             for answer in answers:
                 if not mps.is_server(name := self._host.text(f"/proc/{answer['pid']}/comm")):

@@ -243,9 +243,6 @@ async def test_a_gpu_that_is_stuck_in_the_kernel_costs_no_other_after_a_reset(no
     scanner = Scanner(Host(node.root))
     scan = partial(scanner.scan, DriverSettings(prepare_node=False, timeout=1.5))
 
-    def faults(snapshot):
-        return [(finding.code, finding.device) for finding in snapshot.findings]
-
     try:
         await scan()
         node.hang(1)

@@ -145,10 +145,8 @@ class EventHandler:
         policy = self._context.settings.policy(xid(error.code))
         is_new = past or self.counter.count_xid(gpu.uuid, error, policy.meaning, source, monotonic())
         # What looks like the second report of a fault that has ended may be a new error.
-        stands = any(
-            (it.gpu, it.signal) == (gpu.uuid, xid(error.code)) for it in self._tracker.faults.values()
-        )
-        if is_new or (policy.verdict is Verdict.WITHDRAW and not stands):
+        standing = ((fault.gpu, fault.signal) for fault in self._tracker.faults.values())
+        if is_new or (policy.verdict is Verdict.WITHDRAW and (gpu.uuid, xid(error.code)) not in standing):
             self._raise(gpu, xid(error.code), instance=error.instance, past=past)
         if error.is_fatal_nvlink and policy.verdict is not Verdict.IGNORE:
             self._raise(gpu, "nvlink-fatal", f"Xid {error.code}", past=past)
