@@ -148,16 +148,22 @@ print(*sys.modules)
     assert [name for name in loaded if ".client.models." in name or ".client.api." in name] == []
 
 
-async def test_a_burst_of_requests_leaves_two_connections_open(api):
+async def test_a_burst_of_requests_leaves_at_most_two_connections_and_later_ones_reuse_them(api):
     def connections():
         port = f":{int(api.url.rpartition(':')[2]):04X}"
         lines = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
-        return [fields for fields in lines if fields[2].endswith(port) and fields[3] == ESTABLISHED]
+        return {fields[1] for fields in lines if fields[2].endswith(port) and fields[3] == ESTABLISHED}
 
-    client = Api(api.env["KUBECONFIG"], Registry())
+    client, node = Api(api.env["KUBECONFIG"], Registry()), Target("nodes", api.name)
     try:
-        await asyncio.gather(*(client.call("get", Target("nodes", api.name)) for _ in range(10)))
-        await eventually(lambda: len(connections()) == 2)
+        await asyncio.gather(*(client.call("get", node) for _ in range(10)))
+        # A late request of the burst may take a kept connection and close it, so fewer can be left.
+        await client.call("get", node)
+        await eventually(lambda: 1 <= len(connections()) <= 2)
+        kept = connections()
+        for _ in range(5):
+            await client.call("get", node)
+        assert connections() == kept
     finally:
         await client.close()
 
