@@ -51,7 +51,14 @@ class CudaChecks:
         # A restart of the plugin must not take back what is already on offer.
         listed = [offer for offers in context.offers.resources.values() for offer in offers]
         offered = {offer.gpu_uuid for offer in listed if not offer.withheld}
-        self._results.set(replace(self._results.current, admitted=self._results.current.admitted | offered))
+        admitted = results.current.admitted | offered
+        # A first check that could not be made may have been about to be repeated when the last agent ended.
+        by_uuid = {
+            uuid: result
+            for uuid, result in results.current.by_uuid.items()
+            if result.outcome is not Outcome.SKIPPED or result.gpu in admitted
+        }
+        results.set(replace(results.current, admitted=admitted, by_uuid=by_uuid))
         self.vetted = Cell({offer.gpu_uuid for offer in listed})
         """The GPUs for which `findings` and `unchecked` are up to date."""
 

@@ -51,3 +51,18 @@ async def test_an_error_after_an_interrupted_check_does_not_put_the_gpu_on_offer
         os.kill(child, signal.SIGKILL)  # as a MIG change on any GPU does
         await outcomes(agent, "failed")
         assert ever_healthy(kubelet) == set()
+
+
+async def test_a_restart_after_an_interrupted_check_does_not_put_the_gpu_on_offer(make_node):
+    node = make_node(gpus=1)
+    node.hang(0, "cuCtxSynchronize")
+    async with StandInKubelet(node.root) as kubelet:
+        async with start(node) as agent:
+            child = await eventually(lambda: (pid := child_of(node)) in node.clients(0) and pid)
+            os.kill(child, signal.SIGKILL)
+            await outcomes(agent, "skipped")
+        node.clear_faults()
+        node.miscompute(0)
+        async with start(node) as agent:
+            await outcomes(agent, "failed")
+            assert ever_healthy(kubelet) == set()
