@@ -218,7 +218,8 @@ class Workers:
             return spare
         if spare:
             spare.end()
-        if self.stuck() >= MAX_UNREAPED:
+        # CUDA checks run side by side, so they can get stuck all at once. That must not cost the node NVML.
+        if sum(not (each.usable or each in self._cuda_children) for each in self.alive()) >= MAX_UNREAPED:
             raise NvmlError(f"{MAX_UNREAPED} NVML workers are stuck in the kernel; the node needs a reboot")
         return self._start(module, env or None, self.latency)
 
@@ -226,7 +227,7 @@ class Workers:
         """Start the child of a CUDA check. It is ended with the workers, and before a GPU changes."""
         if self._cuda_forbidden:
             raise NvmlError("a GPU is being changed")
-        if self.stuck() >= MAX_UNREAPED - 1:  # the last place is kept for NVML
+        if self.stuck() >= MAX_UNREAPED - 1:
             raise NvmlError("earlier processes are stuck in the kernel")
         child = self._start("agent.cuda.child", env, latency)
         running = {other: used for other, used in self._cuda_children.items() if other.process.poll() is None}

@@ -258,3 +258,20 @@ async def test_a_gpu_that_is_stuck_in_the_kernel_costs_no_other_after_a_reset(no
             process.send_signal(signal.SIGKILL)
             channel.close()
         await scanner.close()
+
+
+async def test_cuda_checks_that_get_stuck_together_leave_room_for_nvml():
+    workers = Workers()
+    children = [workers.spawn_cuda([f"GPU-{index}"], {}, workers.latency) for index in range(4)]
+    try:
+        for child in children:
+            child.process.send_signal(signal.SIGSTOP)
+            child.process.kill = lambda: None
+            child.end()
+        with pytest.raises(NvmlError, match="stuck in the kernel"):
+            workers.spawn_cuda(["GPU-4"], {}, workers.latency)
+        assert workers.spawn().usable
+    finally:
+        for child in children:
+            child.process.send_signal(signal.SIGKILL)
+        await workers.end_all(5)
