@@ -1,7 +1,6 @@
 """Decides what comes next for a faulty GPU: a reset, then a reboot, then its replacement. There is no I/O."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from enum import Enum, auto
 from itertools import takewhile
@@ -128,7 +127,7 @@ def _refused_in_a_row(attempts: Sequence[Attempt]) -> int:
 def _failed_reset(record: GpuRecord) -> str | None:
     """Return why another reset is of no use, if the last one has shown that."""
     if record.step is Step.REBOOTING:  # the reason for the reboot stands while that is under way
-        record = replace(record, step=Step.FAILED, attempts=record.attempts[:-1])
+        record = record.before_reboot()
     last = record.last
     if (
         record.step is not Step.FAILED

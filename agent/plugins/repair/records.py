@@ -73,6 +73,18 @@ class GpuRecord:
     def last(self) -> Attempt:
         return self.attempts[-1] if self.attempts else Attempt(0, "reset", None, result=Result.INTERRUPTED)
 
+    def before_reboot(self) -> "GpuRecord":
+        """Work out the record as it was before its last attempt, a reboot, from the attempt before that."""
+        attempts = self.attempts[:-1]
+        has_failed = bool(attempts) and attempts[-1].result is not Result.REPAIRED
+        return replace(
+            self,
+            step=Step.FAILED if has_failed else Step.NONE,
+            attempts=attempts,
+            slots=self.slots - {"node"},
+            unchecked=has_failed and not attempts[-1].result.had_no_effect,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Reboot:
@@ -135,7 +147,7 @@ class Records(Cell[StoredRepairs]):
         """Take back the last `begin`, since the attempt was never made."""
         record = self.of(gpu)
         # After a restart, only a reboot that was asked for can still be called off.
-        before = self._before.get(gpu) or _before_reboot(record)
+        before = self._before.get(gpu) or record.before_reboot()
         self.update_gpu(
             gpu,
             attempts=record.attempts[:-1],
@@ -161,14 +173,3 @@ class Records(Cell[StoredRepairs]):
         while not await self._store.commit(wanted := self.current):
             if wanted == self.current:
                 raise NothingChangedError(f"{self._store.path} cannot be written")
-
-
-def _before_reboot(record: GpuRecord) -> GpuRecord:
-    """Work out the record as it was before its last attempt, a reboot, from the attempt before that."""
-    results = [attempt.result for attempt in record.attempts[:-1]]
-    has_failed = bool(results) and results[-1] is not Result.REPAIRED
-    return GpuRecord(
-        step=Step.FAILED if has_failed else Step.NONE,
-        slots=record.slots - {"node"},
-        unchecked=has_failed and not results[-1].had_no_effect,
-    )
