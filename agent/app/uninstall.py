@@ -136,7 +136,7 @@ class Uninstaller:
             needs_none = Rebind.kind if state.inventory.current.knows_bus else None
             kinds = (kind for kind in self._left_to_undo(gpus) if kind != needs_none)
             found += [f"{kind} cannot be undone without the driver" for kind in kinds]
-        found += [why for scope, why in holders.unreadable if scope is None]
+        found += holders.unknowns()
         changes = {it.code for it in state.reserved.current} - {problems.UNINSTALLING.code}
         found += [f"{code} is under way" for code in sorted(changes)]
         if state.inventory.current.state is DriverState.STARTING or state.locked.current:

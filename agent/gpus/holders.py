@@ -8,7 +8,7 @@ import anyio
 
 from agent.core.reconcile import next_round, reconcile, untracked
 from agent.gpus.claims import ClaimStore, claim_allocations
-from agent.gpus.sources import PodStates, Sources, Unreadable, is_ours, uid_of
+from agent.gpus.sources import PodStates, Sources, is_ours, uid_of
 from agent.gpus.stored import ALLOCATIONS, StoredAllocation
 from agent.host.store import Store
 from agent.host.tree import Host
@@ -19,7 +19,7 @@ from agent.model.assignments import DRA_DRIVER, api_of
 from agent.model.claims import Claim
 from agent.model.devices import Gpu
 from agent.model.findings import GpuApi
-from agent.model.holders import Allocation, Holders, adopted, with_companions, with_uuids
+from agent.model.holders import Allocation, Holders, Unreadable, adopted, with_companions, with_uuids
 from agent.model.node import Subject
 from agent.nvml.access import Nvml
 from agent.state.shared import State
@@ -108,7 +108,7 @@ class HolderTracker:
 
     async def is_running(self, claim: Claim) -> bool:
         """Say whether a pod may still use the claim. The API server forgets a force-deleted pod too early."""
-        unreadable: Unreadable = []
+        unreadable: list[Unreadable] = []
         listed = await self._sources.pod_resources(unreadable)
         sandboxes = await self._sources.sandboxes(unreadable)
         return (
@@ -148,10 +148,10 @@ class HolderTracker:
             return await self._refresh(processes=processes)
 
     async def _refresh(self, *, processes: bool) -> Holders:
-        unasked: Unreadable = []
+        unasked: list[Unreadable] = []
         running = await self._sources.processes(unasked) if processes else None
         async with self._turn:
-            unreadable: Unreadable = []
+            unreadable: list[Unreadable] = []
             listed = self._with_uuids(await self._sources.pod_resources(unreadable))
             recorded = await self._sources.checkpointed(unreadable)
             claimed = [allocation for allocation in listed if allocation.resource == DRA_DRIVER]
@@ -177,11 +177,11 @@ class HolderTracker:
             allocations += self._of_claims(claimed, sandboxes)
             if self.claims.has_gaps and self._state.settings.current.serving(GpuApi.DRA):
                 why = "a claim's record is damaged, and the API server has not been asked yet"
-                unreadable.append((None, why))
+                unreadable.append(Unreadable(why))
 
             before = self._state.holders.current
             if running is None:
-                running, unasked = list(before.processes), [entry for entry in before.unreadable if entry[0]]
+                running, unasked = list(before.processes), [each for each in before.unreadable if each.gpu]
             gpus = self._state.inventory.current.gpus
             ours = sorted((with_companions(allocation, gpus) for allocation in allocations), key=repr)
             holders = Holders(tuple(ours), tuple(running), (*unreadable, *unasked), self._forgotten_ids())

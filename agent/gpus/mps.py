@@ -187,7 +187,7 @@ class MpsManager:
     async def _remove_unlisted(self) -> None:
         """Remove the daemons that nobody wants, and that a lost list has left without a name."""
         unlisted = daemons_on_host(self._host, HOST_NAME_PREFIX) - set(map(host_name, self._daemons.current))
-        if not unlisted or any(scope is None for scope, _ in self._state.holders.current.unreadable):
+        if not unlisted or self._state.holders.current.unknowns():
             return
         in_use = [name for claim in self._claimed.current[0] for name in claim.daemons]
         in_use += [uuid for it in self._state.holders.current.allocations if it.mps for uuid in it.devices]
@@ -216,7 +216,7 @@ class MpsManager:
                     limits = share(len(allocation.ids), assignment.replicas, memory)
                 clients[client_name(allocation.ids)] = limits
         knows_claims = is_complete or has_rule or not self._state.settings.current.serving(GpuApi.DRA)
-        return clients, knows_claims and not any(scope is None for scope, _ in holders.unreadable)
+        return clients, knows_claims and not holders.unknowns()
 
     def _allocations(self, names: Iterable[str]) -> list[Allocation]:
         if not (names := set(names)):

@@ -17,7 +17,7 @@ from agent.kubelet.pod_resources import list_allocations
 from agent.kubelet.sockets import CallError
 from agent.model import mps
 from agent.model.devices import Gpu
-from agent.model.holders import NO_NVML, Allocation, Process
+from agent.model.holders import Allocation, Process, Unreadable
 from agent.model.node import Subject
 from agent.model.paths import HostPath, under
 from agent.nvml.access import Nvml
@@ -25,13 +25,12 @@ from agent.nvml.process import NvmlError
 from agent.nvml.session import blames_no_gpu
 from agent.state.shared import State
 
-Unreadable = list[tuple[str | None, str]]
 # For a new sandbox to come, where the pod's volumes do not tell whether one will.
 _SANDBOX_SECONDS = 120
 
 
 class Sources:
-    """Reads each source. One that fails adds to `unreadable` which GPU that concerns (None: all), and why."""
+    """Reads each source. One that fails adds its reason to `unreadable`."""
 
     def __init__(self, state: State, host: Host, nvml: Nvml) -> None:
         self._state = state
@@ -39,16 +38,16 @@ class Sources:
         self._nvml = nvml
         self._parsed: tuple[Entry | None, set[Allocation]] = None, set()
 
-    async def pod_resources(self, unreadable: Unreadable) -> list[Allocation]:
+    async def pod_resources(self, unreadable: list[Unreadable]) -> list[Allocation]:
         path = self._kubelet_path("pod-resources/kubelet.sock")
         try:
             socket = self._host.locate(path)
             return await list_allocations(socket) if socket else []
         except CallError as error:
-            unreadable.append((None, f"{path} does not answer: {error}"))
+            unreadable.append(Unreadable(f"{path} does not answer: {error}"))
             return []
 
-    async def checkpointed(self, unreadable: Unreadable) -> set[Allocation]:
+    async def checkpointed(self, unreadable: list[Unreadable]) -> set[Allocation]:
         path = self._checkpoint()
         try:
             if not (entry := self._host.entry(path)):  # nothing has ever been offered to this kubelet
@@ -60,30 +59,31 @@ class Sources:
                 self._parsed = settled, set(filter(is_ours, allocations))
             return self._parsed[1]
         except ValueError as error:
-            unreadable.append((None, f"{path} cannot be read: {error}"))
+            unreadable.append(Unreadable(f"{path} cannot be read: {error}"))
             return set()
 
-    async def sandboxes(self, unreadable: Unreadable) -> dict[str, Sandbox]:
+    async def sandboxes(self, unreadable: list[Unreadable]) -> dict[str, Sandbox]:
         runtime = self._state.runtime.current
         if not (runtime and runtime.socket):
             return {}
         try:
             return await list_sandboxes(self._host.local(runtime.socket))
         except CallError as error:
-            unreadable.append((None, f"{runtime.socket} does not answer: {error}"))
+            unreadable.append(Unreadable(f"{runtime.socket} does not answer: {error}"))
             return {}
 
-    async def processes(self, unreadable: Unreadable) -> list[Process]:
+    async def processes(self, unreadable: list[Unreadable]) -> list[Process]:
         found: list[Process] = []
         for gpu in self._state.inventory.current.gpus:
             try:
                 answers = await self._nvml.processes(gpu)
             except NvmlError as error:
                 if blames_no_gpu(error):
-                    unreadable.append((gpu.uuid, f"{NO_NVML}: {error}"))
+                    why = f"NVML cannot be asked for its processes: {error}"
+                    unreadable.append(Unreadable(why, gpu.uuid, lacks_nvml=True))
                     found += self._last_seen_on(gpu)  # a reset would take this GPU for one too faulty to tell
                 else:
-                    unreadable.append((gpu.uuid, f"NVML cannot list its processes: {error}"))
+                    unreadable.append(Unreadable(f"NVML cannot list its processes: {error}", gpu.uuid))
                 continue
             for answer in answers:
                 if not mps.is_server(name := self._host.text(f"/proc/{answer['pid']}/comm")):

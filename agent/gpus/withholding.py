@@ -157,7 +157,7 @@ class Withholding:
         """Return everything that keeps the reserved devices from being free."""
         found, known = [], self._state.holders.current
         if self._for_reset:
-            known = replace(known, unreadable=tuple(each for each in known.unreadable if each[0] is None))
+            known = replace(known, unreadable=tuple(each for each in known.unreadable if each.gpu is None))
         for gpu, near in self._overlapping():
             holders = known.of(gpu.uuid, near)
             if gpu.uuid in self._state.mps.current.involved:

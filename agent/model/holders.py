@@ -8,8 +8,6 @@ from agent.model.assignments import GPU_RESOURCE, REPLICA_SEPARATOR, KubeletIds,
 from agent.model.devices import Gpu, PciCard
 from agent.model.node import Subject
 
-NO_NVML = "NVML cannot be asked for its processes"
-
 
 @dataclass(frozen=True, slots=True)
 class Reply:
@@ -69,11 +67,21 @@ class Process:
 
 
 @dataclass(frozen=True, slots=True)
+class Unreadable:
+    """A source of holders that could not be read. Unknown means held."""
+
+    why: str
+    gpu: str | None = None
+    """The one GPU that this concerns, or None for all."""
+    lacks_nvml: bool = False
+    """NVML as a whole was out of reach, which says nothing against the GPU."""
+
+
+@dataclass(frozen=True, slots=True)
 class Holders:
     allocations: tuple[Allocation, ...] = ()
     processes: tuple[Process, ...] = ()
-    unreadable: tuple[tuple[str | None, str], ...] = ()
-    """What could not be read, for one GPU or (None) for all. Unknown means held."""
+    unreadable: tuple[Unreadable, ...] = ()
     forgotten: frozenset[str] = frozenset()
     """IDs that the kubelet has been seen to take for free, though their pods still run."""
 
@@ -86,19 +94,19 @@ class Holders:
     @property
     def failing_gpus(self) -> set[str]:
         """Return the GPUs whose own fault keeps NVML from listing their processes."""
-        return {gpu for gpu, why in self.unreadable if gpu and not why.startswith(NO_NVML)}
+        return {source.gpu for source in self.unreadable if source.gpu and not source.lacks_nvml}
 
     @property
     def lacks_nvml(self) -> bool:
         """Say whether NVML as a whole was out of reach when it was last asked."""
-        return any(why.startswith(NO_NVML) for _, why in self.unreadable)
+        return any(source.lacks_nvml for source in self.unreadable)
 
     def allocations_on(self, devices: set[str]) -> list[Allocation]:
         return [allocation for allocation in self.allocations if allocation.devices & devices]
 
-    def unknowns(self, gpu: str) -> list[str]:
-        """Return the reasons why this GPU may have holders that are not listed."""
-        return [why for scope, why in self.unreadable if scope in (None, gpu)]
+    def unknowns(self, gpu: str | None = None) -> list[str]:
+        """Return the reasons why this GPU, or else every GPU, may have holders that are not listed."""
+        return [source.why for source in self.unreadable if source.gpu in (None, gpu)]
 
     def of(self, gpu: str, devices: set[str]) -> list[str]:
         """Describe everything that keeps these devices of `gpu` from being free."""

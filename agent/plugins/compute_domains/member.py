@@ -125,7 +125,7 @@ class Membership:
     async def _is_unused(self) -> bool:
         """Say whether no job can be using the daemon. Under a release, nobody else asks who holds a GPU."""
         holders = await self._context.ledger.refresh(processes=False)
-        return not (holders.allocations or any(scope is None for scope, _ in holders.unreadable))
+        return not (holders.allocations or holders.unknowns())
 
     async def _start(self) -> bool:
         """Start the daemon, and wait for its first answer. Return False if something must come first."""
