@@ -27,15 +27,16 @@ _POLL_SECONDS = 1
 
 async def follow_runtime(state: State, host: Host) -> None:
     retry, detector = Backoff(0.5, 60), ChangeDetector()
-    answered = False
+    last: dict[HostPath, Runtime] = {}
     while True:
         traced = host.traced()
-        runtime = await identify_runtime(traced)
-        # While a runtime restarts, its last answer stays in force.
-        if runtime.version or not answered:
-            state.runtime.set(runtime)
-        answered = answered or runtime.version is not None
-        with anyio.move_on_after(None if runtime.version else retry.next()):
+        answers, all_answered = await _ask_all(traced)
+        # While a runtime restarts, its last answer stays in force, also beside that of another.
+        last |= answers
+        if answers or not last:
+            state.runtime.set(_agreed(traced, [*answers.values(), *last.values()]))
+        # A runtime that is starting has its socket before it answers.
+        with anyio.move_on_after(None if answers and all_answered else retry.next()):
             await poll_off_loop(partial(detector.changed, traced), _POLL_SECONDS)
             retry.reset()
             await anyio.sleep(0.1)  # a new socket is not served at once
@@ -43,10 +44,20 @@ async def follow_runtime(state: State, host: Host) -> None:
 
 async def identify_runtime(host: Host) -> Runtime:
     """Ask the runtime over CRI, or else read its files. Only a runtime that answered has a version."""
-    found = []
-    for socket in dict.fromkeys(filter(None, map(host.resolve, SOCKETS))):
+    answers, _ = await _ask_all(host)
+    return _agreed(host, [*answers.values()])
+
+
+async def _ask_all(host: Host) -> tuple[dict[HostPath, Runtime], bool]:
+    """Return the answers by socket, and whether every socket gave one."""
+    answers, sockets = {}, dict.fromkeys(filter(None, map(host.resolve, SOCKETS)))
+    for socket in sockets:
         with suppress(CallError):  # Docker's containerd, for one, does not speak CRI
-            found.append(_from_answer(host, socket, await describe_runtime(host.local(socket))))
+            answers[socket] = _from_answer(host, socket, await describe_runtime(host.local(socket)))
+    return answers, len(answers) == len(sockets)
+
+
+def _agreed(host: Host, found: list[Runtime]) -> Runtime:
     if not found:
         return with_toolkit(host, with_files(host, Runtime()))
     # With several, which one the kubelet uses is unknown, so only what they agree on counts.

@@ -2,6 +2,9 @@
 
 import json
 
+from grpclib.const import Status
+from grpclib.exceptions import GRPCError
+
 from agent.kubelet.sockets import serve
 from agent.kubelet.wire import cri_pb2 as wire
 from agent.kubelet.wire.cri_grpc import RuntimeServiceBase
@@ -11,13 +14,17 @@ NVIDIA_RUNTIME = "/usr/bin/nvidia-container-runtime"
 
 
 class _Service(RuntimeServiceBase):
-    def __init__(self, name, version, config, sandboxes):
+    def __init__(self, name, version, config, sandboxes, starting):
+        self._starting = starting
         self._sandboxes = sandboxes
         self._identity = wire.VersionResponse(name=name, version=version)
         self._details = {"config": json.dumps(config)} if config else {}
 
     async def Version(self, stream):  # noqa: N802
         await stream.recv_message()
+        if self._starting:
+            self._starting = False
+            raise GRPCError(Status.UNKNOWN, "server is not initialized yet")
         await stream.send_message(self._identity)
 
     async def Status(self, stream):  # noqa: N802
@@ -37,11 +44,11 @@ class _Service(RuntimeServiceBase):
         await stream.send_message(wire.ContainerStatusResponse())
 
 
-def runtime(root, socket, name, version, config=None, sandboxes=()):
-    """Return an async context manager that serves CRI on the node's socket."""
+def runtime(root, socket, name, version, config=None, sandboxes=(), *, starting=False):
+    """Return an async context manager that serves CRI on the node's socket. `starting` fails one call."""
     path = root / socket.lstrip("/")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return serve(path, _Service(name, version, config, sandboxes))
+    return serve(path, _Service(name, version, config, sandboxes, starting))
 
 
 def containerd(root, version="v2.0.4", *, socket=CONTAINERD, default="runc", **config):

@@ -11,7 +11,7 @@ from agent.kubelet.wire import device_plugin_pb2 as wire
 from agent.sim.demo.process import AgentProcess
 from agent.sim.host.platforms import TRIPLET
 from agent.sim.kubelet import StandInKubelet
-from tests.process.stand_in_runtime import containerd
+from tests.process.stand_in_runtime import containerd, runtime
 
 SPEC = "/var/run/cdi/gpu-node-agent-gpu.json"
 STATE = "/var/lib/gpu-node-agent"
@@ -202,3 +202,15 @@ async def test_k3s_without_nvidias_runtime_as_its_default_needs_no_setting(node)
     assert file_name(node, sources(grant)[LIBCUDA]) == "libcuda.so.550.90.07"
     assert not grant.cdi_devices
     assert not node.path(SPEC).exists()
+
+
+async def test_a_second_runtime_does_not_take_the_place_of_one_that_restarts(node, kubelet):
+    k3s = (node.root, "/run/k3s/containerd/containerd.sock", "containerd", "v1.7.23", {"enableCDI": False})
+    async with containerd(node.root, "v2.0.4"), AgentProcess(node.root) as agent:
+        async with runtime(*k3s):
+            await agent.status(lambda report: report["ready"] and report["runtime"]["version"] == "v1.7.23")
+        meanwhile = await agent.status(lambda report: report["runtime"]["version"] == "v2.0.4")
+        async with runtime(*k3s, starting=True):
+            await agent.status(lambda report: report["runtime"]["version"] == "v1.7.23")
+            assert not (await kubelet.allocate(await kubelet.offered(4))).cdi_devices
+    assert not meanwhile["runtime"]["cdi"]
