@@ -33,6 +33,7 @@ class FaultReporter:
         self._counted = context.inventory
         self._sent_to_pods: set[Event] = set()
         self._reported_withdrawn = tracker.withdrawn()
+        self._has_wished = False
 
     def publish(
         self, dismissed: Iterable[str], consumed: dict[str, str], other_findings: list[Finding]
@@ -50,9 +51,12 @@ class FaultReporter:
         self._announce_to_pods([finding for finding in findings if finding.withholds or finding.degrades])
 
         findings += [each for each in standing if each.code in _FAULTS_OF_OTHER_PLUGINS and each.withdraws]
+        # Until anything is known, the Node keeps what an earlier run wrote.
+        is_known = context.inventory.has_counted or context.inventory.state is DriverState.NOT_NEEDED
+        self._has_wished |= bool(gpus or findings or consumed or is_known)
         if gpus or findings:
             context.wish(replace(node_wish(findings, context.settings), consumed_annotations=consumed))
-        elif context.inventory.state in (DriverState.NO_GPU, DriverState.NOT_NEEDED):
+        elif self._has_wished:
             context.wish(Wish(consumed_annotations=consumed))
 
     def warn(self, fault: Fault) -> None:

@@ -62,6 +62,19 @@ async def test_a_node_that_has_lost_its_only_gpu_is_not_taken_for_a_cpu_node(mak
         assert not agent.events(code="gpu-missing")
 
 
+async def test_clearing_the_only_gpu_shows_on_the_node(make_node, api, watched):
+    node = make_node(gpus=1)
+    async with watched(node) as (kubelet, _):
+        await kubelet.offered(1)
+    node.reboot()
+    node.hide_gpu(0)
+    async with AgentProcess(node.root, env=api.env):
+        await api.reports("GpuMissing", CONDITION)
+        api.set_annotations({CLEAR: "0"})
+        await api.until(lambda: CLEAR not in api.annotations)
+        await api.until(lambda: (api.condition(CONDITION) or {}).get("reason") != "GpuMissing")
+
+
 async def test_a_card_that_never_started_is_missed_by_its_address_until_that_is_cleared(node, api, watched):
     node.hide_gpu(1)
     async with watched(node):
