@@ -210,6 +210,17 @@ class FaultTracker:
             if device not in withdrawn and not self._recent_withdrawals(device, now):
                 del self._withdrawals[device]
 
+    def stop_reading(self, gpus: Container[str]) -> None:
+        """Drop what only a reading would end, for GPUs on VFIO: warnings, and faults from before a reboot."""
+        self._raised = {gpu: signals for gpu, signals in self._raised.items() if gpu not in gpus}
+
+        def is_obsolete(fault: Fault) -> bool:
+            policy = self._policy(fault.signal)
+            is_mended = policy.remedy is not Remedy.REPLACE and self.load_id.rebooted_since(fault.load_id)
+            return is_mended or not policy.verdict.affects_offers
+
+        self._remove_if(lambda fault: fault.gpu in gpus and is_obsolete(fault))
+
     def _is_repaired(self, fault: Fault, signals: Signals, reading: Reading) -> bool:
         remedy = self._policy(fault.signal).remedy
         if remedy is Remedy.REPLACE:  # such flags never clear, so one that seems to was misread

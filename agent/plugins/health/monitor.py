@@ -146,6 +146,9 @@ class HealthMonitor:
         )
 
     def _report(self) -> None:
+        if detached := {gpu.uuid for gpu in self._context.inventory.detached}:
+            self._tracker.set_load_id(read_load_id(self._context.host))
+            self._tracker.stop_reading(detached)
         self._update_dismissed()
         consumed, findings = self._clear_on_request()
         if error := self._kernel_log.error:

@@ -285,3 +285,28 @@ async def test_a_repaired_gpu_is_checked_before_it_goes_to_virtual_machines(make
     assert await rig.kubelet.offered(1, H100) == rig.addresses[:1]
     [event] = await rig.api.until(lambda: [it for it in rig.api.events if it["reason"] == "GPURepaired"])
     assert "passed its checks" in event["message"]
+
+
+async def test_a_fault_ends_with_a_reboot_after_which_no_driver_takes_the_gpu(make_rig):
+    rig = await make_rig(gpus=1)
+    await rig.start()
+    await rig.kubelet.offered(1)
+    rig.node.xid(0, 79, via="log")
+    await finds(rig.agent, "xid-79")
+    rig.api.set_labels({WORKLOAD: "vm-passthrough"})
+    await finds(rig.agent, "vfio-refused")
+    await rig.kill()
+    rig.node.reboot()
+    rig.node.remove_driver()
+    await rig.start_again()
+    await rig.kubelet.offered(1, H100)
+
+
+async def test_a_warning_ends_when_its_gpu_goes_to_virtual_machines(make_rig):
+    rig = await make_rig(gpus=2)
+    rig.node.set_health(0, throttle="hw_thermal")
+    await rig.start()
+    await finds(rig.agent, "throttled")
+    rig.choose("0")
+    await rig.kubelet.offered(1, H100)
+    await rig.settled()
