@@ -87,7 +87,7 @@ def claim_allocations(
 ) -> Iterator[Allocation]:
     """Return what claims hold. The kubelet's list adds later pods, and claims of another driver."""
     uuids = {name: device.uuid for name, _, device in named_devices(snapshot.gpus)}
-    uuids |= {dra_names(snapshot.cards)[card.bus_id]: gpu.uuid for gpu, card in snapshot.on_vfio}
+    uuids |= {dra_names(snapshot.addresses)[card.bus_id]: gpu.uuid for gpu, card in snapshot.on_vfio}
     present, present_on_vfio = set(uuids.values()), {gpu.uuid for gpu, _ in snapshot.on_vfio}
 
     def held_for(device: Claimed) -> str:

@@ -48,6 +48,8 @@ class Snapshot:
     """Missing GPUs that an earlier run knew. They keep their indices, and rules count them."""
     detached: tuple[Gpu, ...] = ()
     """GPUs that are on VFIO, or on their way. One that the driver never had has its address as UUID."""
+    addresses: tuple[str, ...] = ()
+    """With `detached`, the PCI address of each card in order, also of those that have left the bus."""
     links: Mapping[frozenset[str], Link] = field(default_factory=dict)
     """The link between each pair of GPUs, by their UUIDs."""
     dev_root: HostPath = HOST_TOP

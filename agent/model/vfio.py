@@ -48,9 +48,9 @@ def is_vfio_driver(name: str | None) -> bool:
     return name is not None and name.replace("_", "-").endswith("vfio-pci")
 
 
-def dra_names(cards: tuple[PciCard, ...]) -> Mapping[str, str]:
+def dra_names(addresses: tuple[str, ...]) -> Mapping[str, str]:
     """Return by address the names that NVIDIA's DRA driver gives these cards on VFIO."""
-    return {card.bus_id: f"{_DRA_PREFIX}{position}" for position, card in enumerate(cards)}
+    return {address: f"{_DRA_PREFIX}{position}" for position, address in enumerate(addresses)}
 
 
 def is_dra_name(name: str) -> bool:

@@ -66,11 +66,14 @@ def set_apart(snapshot: Snapshot, terms: Collection[str], moved: Collection[str]
         return snapshot
     left = [gpu for gpu in snapshot.gpus if gpu in detached]
     explained = intended | {gpu.uuid for gpu in left}
+    known = [card.bus_id for card in snapshot.cards]
+    known += [gpu.bus_id for gpu in (*snapshot.gpus, *snapshot.absent) if gpu.bus_id]
     snapshot = replace(
         snapshot,
         gpus=tuple(gpu for gpu in snapshot.gpus if gpu not in left),
         absent=(*snapshot.absent, *left),
         detached=tuple(detached),
+        addresses=tuple(sorted({*known, *moved})),
         findings=tuple(each for each in snapshot.findings if not each.device or each.device not in explained),
     )
     has_looked = snapshot.state in (DriverState.READY, DriverState.WAITING)

@@ -56,7 +56,7 @@ class DeviceCatalog:
     def gpu_named(self, device: str) -> Gpu | None:
         snapshot, (name, _) = self._context.inventory, split_name(device)
         if is_dra_name(name):
-            names = dra_names(snapshot.cards)
+            names = dra_names(snapshot.addresses)
             return next((gpu for gpu, card in snapshot.on_vfio if names[card.bus_id] == name), None)
         return next((gpu for gpu in snapshot.gpus if gpu_name(gpu) == name), None)
 
@@ -67,7 +67,7 @@ class DeviceCatalog:
 
     def devices_of(self, gpu: Gpu) -> GpuDevices:
         if gpu in self._context.inventory.detached:
-            name = dra_names(self._context.inventory.cards)[gpu.bus_id or ""]
+            name = dra_names(self._context.inventory.addresses)[gpu.bus_id or ""]
             memory = pci.addressable_memory(self._context.host, gpu.bus_id or "")
             return GpuDevices(
                 gpu, (Device(name, gpu, gpu.uuid, {"addressableMemory": memory}, is_vfio=True),), {}

@@ -121,7 +121,7 @@ def _health(context: Context[DraSettings]) -> Iterator[Health]:
     gpus = context.offers.resources.get(DRA_DRIVER, ())
     offers = {offer.uuid: offer for gpu in gpus for offer in gpu.with_parts}
     snapshot = context.inventory
-    passed = ((dra_names(snapshot.cards)[card.bus_id], gpu, gpu) for gpu, card in snapshot.on_vfio)
+    passed = ((dra_names(snapshot.addresses)[card.bus_id], gpu, gpu) for gpu, card in snapshot.on_vfio)
     for name, _, device in (*named_devices(snapshot.gpus), *passed):
         if device.uuid in offers:
             withheld = offers[device.uuid].withheld

@@ -8,7 +8,7 @@ from grpclib import GRPCError
 
 from agent.kubelet.sockets import serve
 from tests.process.safety.test_not_knowing import dead_file_system, needs_mounts
-from tests.process.sharing.support import eventually, finds, holders
+from tests.process.sharing.support import eventually, finds, holders, messages
 from tests.process.vfio.rig import H100, PGPU, RELEASE, WORKLOAD, nodes_of
 
 
@@ -159,3 +159,16 @@ async def test_kubevirt_gets_its_gpu_while_the_cdi_directory_cannot_be_read(make
         await rig.start()
         assert await rig.kubelet.offered(1, H100) == rig.addresses
         assert "vfio-failed" not in str((await rig.agent.status())["findings"])
+
+
+async def test_a_card_that_leaves_the_bus_renames_no_other(make_rig):
+    rig = await make_rig()
+    rig.choose("1,2")
+    await rig.start("--set=dra.enabled=true", "--set=devicePlugin.enabled=false")
+    await rig.offers([rig.names[0], "gpu-vfio-1", "gpu-vfio-2"])
+    await rig.prepared("gpu-vfio-1", pods=["machine"])
+    rig.node.remove_gpu(0)
+    await rig.api.until(lambda: rig.names[0] not in rig.api.dra.devices)
+    await rig.agent.status(lambda report: messages(report, "gpu-missing") or messages(report, "gpu-failed"))
+    assert set(rig.api.dra.devices) == {"gpu-vfio-1", "gpu-vfio-2"}
+    await rig.prepared("gpu-vfio-2", pods=["next"])
