@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import AsyncExitStack
 
+import anyio
 import pytest
 
 from agent.sim.demo.process import AgentProcess
@@ -185,3 +186,23 @@ async def test_a_channel_waits_out_a_reset(node, kubelet, api):
         await eventually(lambda: workers.isdisjoint(node.clients()))
         [answer] = await kubelet.dra.prepare(add_claim(api, add_domain(api, "job")))
         assert not answer.error
+
+
+async def test_a_node_that_reboots_to_another_address_starts_its_daemon_there(node, kubelet, api, start):
+    agent = await start()
+    await channels(node, kubelet, claim := add_claim(api, add_domain(api, "job")))
+    await agent.stop(signal.SIGKILL)
+    node.reboot()
+    node.make_imex_capability()
+    answer = api.domains.answer
+
+    async def answer_slowly(http, request):
+        with anyio.move_on_after(1 if (request.verb, request.resource) == ("update", CLIQUES) else 0):
+            await eventually(node.imex_daemon)
+        return await answer(http, request)
+
+    api.domains.answer = answer_slowly
+    await start(address=(address := new_address()))
+    await channels(node, kubelet, claim)
+    [clique] = api.domains.objects[CLIQUES].values()
+    assert [each["ipAddress"] for each in clique["daemons"]] == [address]

@@ -19,7 +19,7 @@ from agent.plugin.domains import (
 )
 from agent.plugin.dra import ClaimError
 from agent.plugin.kube import ApiError, Json, Watch
-from agent.plugin.loops import Backoff, Cell, untracked
+from agent.plugin.loops import Backoff, Cell, Trigger, untracked
 from agent.plugin.model import Subject, problems
 from agent.plugins.compute_domains import objects
 from agent.plugins.compute_domains.clique import Clique
@@ -47,6 +47,7 @@ class Membership:
         self._clique = Clique(context.api, namespace, domain, self._clique_id or objects.no_clique(node))
         self._target = objects.cliques(namespace)
         self._object = Cell[Json | None](None)
+        self._entry_is_stale = Trigger()
         self._daemon = ImexDaemon(context.state, context.host, domain)
         self._is_up = Cell[bool | None](None if self._clique_id else True)
         """Whether the daemon is ready. None until it has been asked."""
@@ -66,11 +67,16 @@ class Membership:
             if self._clique_id:
                 report = partial(self._report, "daemon")
                 tasks.start_soon(partial(reconcile, self._keep_daemon, retry=Backoff(0.5, 30), report=report))
-            await reconcile(self._keep_entry, report=partial(self._report, "entry"))
+            await reconcile(
+                self._keep_entry, wake_on=[self._entry_is_stale], report=partial(self._report, "entry")
+            )
+
+    def _address(self) -> str:
+        node = self._context.state.node.current
+        return str(self._context.settings.address or (node and node.address) or "")
 
     async def _keep_entry(self) -> None:
-        found, node, claim = self._object.current, self._context.state.node.current, self._claim.current
-        address = str(self._context.settings.address or (node and node.address) or "")
+        found, address, claim = self._object.current, self._address(), self._claim.current
         if not address:
             self.obstacle = "the Node has no InternalIP. Set computeDomains.address"
             return
@@ -142,6 +148,9 @@ class Membership:
         members = objects.members_of(self._object.current or {})
         own = next((each for each in members if each.node == self._node), None)
         if not (own and snapshot.driver) or self._context.state.controls.current.release:
+            return False
+        if own.address != self._address():  # a daemon keeps its address, and the entry would follow it
+            self._entry_is_stale.fire()
             return False
         if await off_loop(service_in_the_way, self._context.host):
             raise DaemonError("another one runs")
