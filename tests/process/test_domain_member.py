@@ -10,8 +10,9 @@ import pytest
 
 from agent.sim.demo.process import AgentProcess
 from tests.process.safety.test_not_knowing import dead_file_system, needs_mounts
-from tests.process.sharing.support import eventually
+from tests.process.sharing.support import eventually, finds
 from tests.process.test_domain_leader import CLIQUES, KEY, add_domain
+from tests.process.vfio.rig import RELEASE, VfioRig
 from tests.sim.test_imex import CLIQUE, PORT, new_address
 
 DRIVER = "compute-domain.nvidia.com"
@@ -206,3 +207,19 @@ async def test_a_node_that_reboots_to_another_address_starts_its_daemon_there(no
     await channels(node, kubelet, claim)
     [clique] = api.domains.objects[CLIQUES].values()
     assert [each["ipAddress"] for each in clique["daemons"]] == [address]
+
+
+async def test_a_virtual_machine_keeps_no_daemon_from_a_release(make_node, api):
+    extras = ["nvidia-imex", "iommu"]
+    rig = VfioRig(make_node(model="gb200", gpus=2, driver="580.65.06", extras=extras, clique=CLIQUE), api)
+    rig.node.make_imex_capability()
+    options = [f"--set=computeDomains.{key}={it}" for key, it in SETTINGS.items()]
+    async with rig.kubelet as kubelet, rig.stack:
+        await rig.start("--set=vfio.devices=1", "--set=vfio.resource=nvidia.com/vm", *options)
+        await kubelet.offered(1, "nvidia.com/vm")
+        await kubelet.admit(1, "nvidia.com/vm", pod="machine")
+        await kubelet.dra.registered(1)
+        await channels(rig.node, kubelet, add_claim(api, add_domain(api, "job")))
+        api.set_labels({RELEASE: "true"})
+        await finds(rig.agent, "driver-released")
+        assert not rig.node.imex_daemon()

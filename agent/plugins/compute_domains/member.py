@@ -131,7 +131,11 @@ class Membership:
     async def _is_unused(self) -> bool:
         """Say whether no job can be using the daemon. Under a release, nobody else asks who holds a GPU."""
         holders = await self._context.ledger.refresh(processes=False)
-        return not (holders.allocations or holders.unknowns())
+        # Virtual machines and network cards do not count. With no GPU listed, nothing tells them apart.
+        gpus = self._context.inventory.gpus
+        devices = {gpu.uuid for gpu in gpus} | {it.uuid for gpu in gpus for it in gpu.mig_devices}
+        held = holders.allocations_on(devices) if devices else holders.allocations
+        return not (held or holders.unknowns())
 
     async def _start(self) -> bool:
         """Start the daemon, and wait for its first answer. Return False if something must come first."""
