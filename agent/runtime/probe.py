@@ -1,9 +1,10 @@
 """Finds the container runtime, asks it what it accepts, and asks again when it restarts."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -11,7 +12,7 @@ from agent.core.reconcile import Backoff
 from agent.host.blocking import poll_off_loop
 from agent.host.tree import Host
 from agent.host.watch import ChangeDetector
-from agent.kubelet.cri import RuntimeInfo, describe_runtime
+from agent.kubelet.cri import RuntimeInfo, describe_runtime, list_sandboxes
 from agent.kubelet.sockets import CallError
 from agent.model.paths import HostPath
 from agent.model.runtime import Runtime, is_nvidia
@@ -25,9 +26,15 @@ SOCKETS = tuple(dict.fromkeys(socket for each in DISTRIBUTIONS for socket in eac
 _POLL_SECONDS = 1
 
 
+class _Answer(NamedTuple):
+    runtime: Runtime
+    runs_pods: bool
+    """Only asked where there are several. An idle one, such as Docker's, knows nothing of the holders."""
+
+
 async def follow_runtime(state: State, host: Host) -> None:
     retry, detector = Backoff(0.5, 60), ChangeDetector()
-    last: dict[HostPath, Runtime] = {}
+    last: dict[HostPath, _Answer] = {}
     while True:
         traced = host.traced()
         answers, all_answered = await _ask_all(traced)
@@ -45,22 +52,25 @@ async def follow_runtime(state: State, host: Host) -> None:
 async def identify_runtime(host: Host) -> Runtime:
     """Ask the runtime over CRI, or else read its files. Only a runtime that answered has a version."""
     answers, _ = await _ask_all(host)
-    return _agreed(host, [*answers.values()])
+    return _agreed(host, answers.values())
 
 
-async def _ask_all(host: Host) -> tuple[dict[HostPath, Runtime], bool]:
+async def _ask_all(host: Host) -> tuple[dict[HostPath, _Answer], bool]:
     """Return the answers by socket, and whether every socket gave one."""
     answers, sockets = {}, dict.fromkeys(filter(None, map(host.resolve, SOCKETS)))
     for socket in sockets:
         with suppress(CallError):  # Docker's containerd, for one, does not speak CRI
-            answers[socket] = _from_answer(host, socket, await describe_runtime(host.local(socket)))
+            runtime = _from_answer(host, socket, await describe_runtime(host.local(socket)))
+            sandboxes = await list_sandboxes(host.local(socket)) if len(sockets) > 1 else {}
+            answers[socket] = _Answer(runtime, any(sandbox.ready for sandbox in sandboxes.values()))
     return answers, len(answers) == len(sockets)
 
 
-def _agreed(host: Host, found: list[Runtime]) -> Runtime:
+def _agreed(host: Host, answers: Iterable[_Answer]) -> Runtime:
+    found = [answer.runtime for answer in sorted(answers, key=lambda answer: not answer.runs_pods)]
     if not found:
         return with_toolkit(host, with_files(host, Runtime()))
-    # With several, which one the kubelet uses is unknown, so only what they agree on counts.
+    # With several, which one the kubelet uses is not certain, so only what they agree on counts.
     first = with_toolkit(host, found[0])
     if any((other.accepts_cdi, other.cdi_dirs) != (first.accepts_cdi, first.cdi_dirs) for other in found):
         first = replace(first, accepts_cdi=None)

@@ -209,3 +209,13 @@ async def test_a_pod_that_waits_for_its_sandbox_revives_no_ended_pods_hold(node,
         configs.put(default=renamed(2))
         await start()
         await kubelet.offered(6, SHARED)
+
+
+async def test_of_two_runtimes_the_one_that_runs_pods_is_asked_about_them(node, start):
+    pods = [cri_pb2.PodSandbox(pod={"name": "agent", "namespace": "default", "uid": "1"}, state=0)]
+    async with (
+        runtime(node.root, CONTAINERD, "containerd", "v2.0.4"),
+        runtime(node.root, "/run/crio/crio.sock", "cri-o", "1.33.0", sandboxes=pods),
+    ):
+        report = await (await start()).status(lambda seen: seen["runtime"] and seen["runtime"]["version"])
+    assert report["runtime"]["name"] == "cri-o"
