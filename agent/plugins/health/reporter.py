@@ -33,7 +33,7 @@ class FaultReporter:
         self._counted = context.inventory
         self._sent_to_pods: set[Event] = set()
         self._reported_withdrawn = tracker.withdrawn()
-        self._has_wished = False
+        self._has_shown_any = False
 
     def publish(
         self, dismissed: Iterable[str], consumed: dict[str, str], other_findings: list[Finding]
@@ -51,13 +51,12 @@ class FaultReporter:
         self._announce_to_pods([finding for finding in findings if finding.withholds or finding.degrades])
 
         findings += [each for each in standing if each.code in _FAULTS_OF_OTHER_PLUGINS and each.withdraws]
-        # Until anything is known, the Node keeps what an earlier run wrote.
-        is_known = context.inventory.has_counted or context.inventory.state is DriverState.NOT_NEEDED
-        self._has_wished |= bool(gpus or findings or consumed or is_known)
+        has_no_gpu = context.inventory.state in (DriverState.NO_GPU, DriverState.NOT_NEEDED)
         if gpus or findings:
             context.wish(replace(node_wish(findings, context.settings), consumed_annotations=consumed))
-        elif self._has_wished:
+        elif has_no_gpu or consumed or self._has_shown_any:  # otherwise the Node keeps its last verdict
             context.wish(Wish(consumed_annotations=consumed))
+        self._has_shown_any = bool(findings or consumed)
 
     def warn(self, fault: Fault) -> None:
         """Log and announce an incident that withdraws nothing, and so leaves no finding behind."""
