@@ -223,3 +223,16 @@ async def test_a_virtual_machine_keeps_no_daemon_from_a_release(make_node, api):
         api.set_labels({RELEASE: "true"})
         await finds(rig.agent, "driver-released")
         assert not rig.node.imex_daemon()
+
+
+async def test_a_daemon_that_hangs_and_then_ends_has_interrupted_its_job(node, kubelet, api, start):
+    agent = await start()
+    await channels(node, kubelet, add_claim(api, add_domain(api, "job")))
+    await agent.stop(signal.SIGKILL)  # a new agent asks the daemon at once
+    os.kill(daemon := node.imex_daemon().pid, signal.SIGSTOP)
+    try:
+        agent = await start()
+        await finds(agent, "imex-failed")
+    finally:
+        os.kill(daemon, signal.SIGKILL)
+    await finds(agent, "imex-interrupted")

@@ -51,6 +51,8 @@ class Membership:
         self._daemon = ImexDaemon(context.state, context.host, domain)
         self._is_up = Cell[bool | None](None if self._clique_id else True)
         """Whether the daemon is ready. None until it has been asked."""
+        self._has_served = bool(self._daemon.members)
+        """Whether a job may count on the daemon. One that hangs before it ends is no longer ready by then."""
         # The last agent may have signalled just now, or may have died before it could.
         self._signalled_at, self._owes_signal = anyio.current_time(), self._daemon.process.pid is not None
         self._peers_at, self._unreached = 0.0, list[Member]()
@@ -112,6 +114,7 @@ class Membership:
         try:
             if state.controls.current.release and process.pid and await self._is_unused():
                 await self._daemon.stop()
+                self._has_served = False
             elif process.pid:
                 await self._attend()
                 self._daemon.report()
@@ -132,15 +135,15 @@ class Membership:
         """Say whether no job can be using the daemon. Under a release, nobody else asks who holds a GPU."""
         holders = await self._context.ledger.refresh(processes=False)
         # Virtual machines and network cards do not count. With no GPU listed, nothing tells them apart.
-        gpus = self._context.inventory.gpus
-        devices = {gpu.uuid for gpu in gpus} | {it.uuid for gpu in gpus for it in gpu.mig_devices}
+        devices = {device.uuid for gpu in self._context.inventory.gpus for device in gpu.devices}
         held = holders.allocations_on(devices) if devices else holders.allocations
         return not (held or holders.unknowns())
 
     async def _start(self) -> bool:
         """Start the daemon, and wait for its first answer. Return False if something must come first."""
         process, snapshot, settings = self._daemon.process, self._context.inventory, self._context.settings
-        if self._is_up.current or (self._is_up.current is None and self._daemon.members):
+        if self._has_served:
+            self._has_served = False
             self._daemon.report()
             self._is_up.set(False)
             if not self._context.state.controls.current.release:
@@ -153,7 +156,9 @@ class Membership:
         own = next((each for each in members if each.node == self._node), None)
         if not (own and snapshot.driver) or self._context.state.controls.current.release:
             return False
-        if own.address != self._address():  # a daemon keeps its address, and the entry would follow it
+        entries = objects.entries_of(self._object.current or {})
+        # A daemon keeps the address that it starts with, and the entry would follow it.
+        if (self._node, self._address()) not in [(each["nodeName"], each["ipAddress"]) for each in entries]:
             self._entry_is_stale.fire()
             return False
         if await off_loop(service_in_the_way, self._context.host):
@@ -178,6 +183,7 @@ class Membership:
         if (is_due or not self._is_up.current) and (answer := await self._daemon.state()) != "READY":
             self._tell_of_members(now)
             raise DaemonError(f"it says {answer[:100]}")
+        self._has_served = True
         self._is_up.set(True)
         self._tell_of_members(now)
         if is_due and not self._owes_signal:
