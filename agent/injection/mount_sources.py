@@ -19,7 +19,6 @@ from agent.model.injection import Finishing, Mount, Plan
 from agent.model.paths import RUN_DIR, STATE_DIR, ContainerPath, HostPath, under
 
 LINKS_DIRECTORY = under(STATE_DIR, "mounts/v1")
-_EMPTY_FILE = under(LINKS_DIRECTORY, ".empty-file")
 # Device numbers can change at a reboot, so these must not outlast one.
 NODES_DIRECTORY = under(RUN_DIR, "nodes/v1")
 
@@ -58,8 +57,10 @@ def retarget(host: Host, links: dict[HostPath, HostPath]) -> None:
     # A file that the new driver lacks must not keep an older pod's container from restarting.
     for link in earlier:
         if link not in links and not host.resolve(link):
-            writer.write(_EMPTY_FILE, b"")
-            writer.link(link, host.resolve(_EMPTY_FILE) or _EMPTY_FILE)
+            # Each has its own, or a container could write another's library through a socket's mount.
+            empty = under(LINKS_DIRECTORY, f".empty-{posixpath.basename(link)}")
+            writer.write(empty, b"")
+            writer.link(link, host.resolve(empty) or empty)
 
 
 def copy_nodes(host: Host, plan: Plan) -> dict[ContainerPath, DeviceNode]:

@@ -1,7 +1,9 @@
 """What the kubelet is told when a pod asks for GPUs."""
 
 import json
+import os
 import shutil
+import stat
 
 import pytest
 from grpclib.const import Status
@@ -214,3 +216,18 @@ async def test_a_second_runtime_does_not_take_the_place_of_one_that_restarts(nod
             await agent.status(lambda report: report["runtime"]["version"] == "v1.7.23")
             assert not (await kubelet.allocate(await kubelet.offered(4))).cdi_devices
     assert not meanwhile["runtime"]["cdi"]
+
+
+async def test_a_socket_that_has_gone_shares_no_file_with_a_library_that_has(node):
+    socket = node.path(name := "/run/nvidia-persistenced/socket")
+    socket.parent.mkdir(parents=True, exist_ok=True)
+    os.mknod(socket, stat.S_IFSOCK)
+    async with StandInKubelet(node.root) as kubelet:
+        async with AgentProcess(node.root):
+            stored = sources(await kubelet.allocate(await kubelet.offered(4)))
+        socket.unlink()
+        node.path(node.library_dir / "libnvidia-fbc.so.550.90.07").unlink()
+        async with AgentProcess(node.root):
+            await kubelet.allocate(await kubelet.offered(4))
+    node.path(stored[name]).write_text("from a container")
+    assert node.path(stored["/usr/lib64/libnvidia-fbc.so.1"]).read_bytes() == b""
