@@ -11,6 +11,7 @@ import posixpath
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -37,6 +38,9 @@ _SYSTEMD_RUN = ("/usr/bin/systemd-run", "/bin/systemd-run")
 _KILL_SECONDS = 10
 _COMMAND_SECONDS = 10
 _MAX_LOG_BYTES = 2**20
+
+_children: dict[str, subprocess.Popen[bytes]] = {}
+"""The daemons that this process must reap, by name. One object may start a daemon, and another end it."""
 
 
 class DaemonError(Exception):
@@ -85,7 +89,6 @@ class Daemon:
         self._writer = HostWriter(host)
         file = FileFormat(f"{self.directory}.json", StoredProcess, durable=False, may_bar=False)
         self._store = Store(host, file, state.findings.report if state else None)
-        self._child: subprocess.Popen[bytes] | None = None
         self._process: StoredProcess | None = None
         with suppress(OSError):
             self._process = self._store.load()
@@ -97,13 +100,12 @@ class Daemon:
     @property
     def pid(self) -> int | None:
         """Return the daemon's process ID, or None if it does not run."""
-        if self._child:
-            self._child.poll()
-        return (
-            self._process.pid
-            if self._process and self._identify(self._process.pid) == self._process
-            else None
-        )
+        if self._process and self._identify(self._process.pid) == self._process:
+            return self._process.pid
+        if (child := _children.get(self.name)) and start_ticks(child.pid) is None:
+            # Its other threads may still be ending, so a poll could come too early.
+            threading.Thread(target=_children.pop(self.name).wait, name="reaper", daemon=True).start()
+        return None
 
     @property
     def arguments(self) -> list[str]:
@@ -136,7 +138,7 @@ class Daemon:
         """Start one of the driver's programs. `binds` covers paths with the daemon's own files."""
         await self.kill()
         with self._writer.place(self.log).open("ab") as log:
-            self._child = child = subprocess.Popen(  # noqa: ASYNC220
+            _children[self.name] = child = subprocess.Popen(  # noqa: ASYNC220
                 _LAUNCHER, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True, env={}
             )
         assert child.stdin is not None

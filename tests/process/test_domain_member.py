@@ -2,13 +2,18 @@
 
 import json
 import os
+import shutil
 import signal
 from contextlib import AsyncExitStack
 
 import anyio
 import pytest
 
+from agent.daemons.daemon import Daemon, DriverFiles
+from agent.host.tree import Host
+from agent.settings.core import Settings
 from agent.sim.demo.process import AgentProcess
+from agent.state.shared import State
 from tests.process.safety.test_not_knowing import dead_file_system, needs_mounts
 from tests.process.sharing.support import eventually, finds
 from tests.process.test_domain_leader import CLIQUES, KEY, add_domain
@@ -236,3 +241,14 @@ async def test_a_daemon_that_hangs_and_then_ends_has_interrupted_its_job(node, k
     finally:
         os.kill(daemon, signal.SIGKILL)
     await finds(agent, "imex-interrupted")
+
+
+async def test_a_daemon_that_another_object_ends_leaves_no_zombie(node):
+    state, host = State(Settings()), Host(node.root)
+    starter, files = Daemon(state, host, "imex-job"), DriverFiles({"sleep": "/sleep"})
+    shutil.copy(shutil.which("sleep"), node.path("/sleep"))
+    await starter.make_directory(2**20, files)
+    await starter.start(["sleep", "600"], {}, files, {})
+    process = f"/proc/{starter.pid}"
+    await Daemon(state, host, "imex-job").remove()
+    await eventually(lambda: not os.access(process, os.F_OK))
