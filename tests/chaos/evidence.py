@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 from tests.chaos.clients import CLAIMS, CLIQUES, DOMAINS, LEASES, NODE, PODS, SLICES, UnreachableError
 from tests.chaos.invariants.layouts import layout_of
@@ -31,6 +32,10 @@ def _keep(world, log, directory):
     (directory / "agent.log").write_text(log)
     (directory / "kubelet.log").write_text(tail((world.state / "log/kubelet").read_text(), 2000))
     shutil.copy("/var/lib/gpu-sim/state.json", directory / "hardware.json")
+    with (directory / "processes.txt").open("wb") as processes:
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):  # The process has ended.
+                processes.write(stat.read_bytes())
     skipped = shutil.ignore_patterns("filler", "mounts", "egl", "*.tmp")
     shutil.copytree(STATE_DIRECTORY, directory / "state", ignore=skipped, dirs_exist_ok=True)
     paths = {"node": NODE, "pods": PODS, "events": "/api/v1/namespaces/default/events"}
