@@ -52,20 +52,22 @@ class StoredGpu:
     nvml_index: int = 0
     serial: str | None = None
     unified_memory: bool = False
+    dra_minor: int | None = None
+    """The minor in its DRA names, once those have been published."""
 
     def to_model(self) -> Gpu:
         devices = tuple(MigDevice(**asdict(device)) for device in self.mig_devices)
-        return replace(Gpu(**asdict(self)), mig_devices=devices)
+        return replace(Gpu(**asdict(self)), mig_devices=devices, dra_minor=None)
 
 
 GPUS_FILE = FileFormat("gpus.json", tuple[StoredGpu, ...])
 
 
 @lru_cache(maxsize=64)  # each scan saves the GPUs, and they seldom change
-def stored_gpu(gpu: Gpu) -> StoredGpu:
+def stored_gpu(gpu: Gpu, dra_minor: int | None) -> StoredGpu:
     devices = tuple(StoredMigDevice(**asdict(device)) for device in gpu.mig_devices)
     stored = {field.name: getattr(gpu, field.name) for field in fields(StoredGpu)}
-    return replace(StoredGpu(**stored), mig_devices=devices)
+    return replace(StoredGpu(**stored), mig_devices=devices, dra_minor=dra_minor)
 
 
 def numbered(
@@ -94,6 +96,23 @@ def numbered(
             indices[gpu.uuid] = max(taken) + 1 if index in taken else index
             taken.add(indices[gpu.uuid])
     return [replace(gpu, index=indices[gpu.uuid]) for gpu in answering], absent
+
+
+def dra_minors(gpus: Sequence[Gpu], published: Mapping[int, int]) -> dict[int, int]:
+    """Return by index the minor in each GPU's DRA names.
+
+    Minors can change at a reboot or a return from VFIO, but a claim keeps the name that it was allocated.
+    """
+    minors, own = dict(published), [gpu.minor for gpu in gpus]
+    for gpu in gpus:
+        is_taken = gpu.minor in minors.values()
+        minors.setdefault(gpu.index, max(*own, *minors.values()) + 1 if is_taken else gpu.minor)
+    return minors
+
+
+def with_dra_minors(gpus: Sequence[Gpu], published: Mapping[int, int]) -> list[Gpu]:
+    minors = dra_minors(gpus, published)
+    return [replace(it, dra_minor=None if minors[it.index] == it.minor else minors[it.index]) for it in gpus]
 
 
 def with_failed(

@@ -10,7 +10,15 @@ from typing import NamedTuple, TypeVar
 from agent.driver.evidence import Evidence, explain_absence, gather, state_without_driver, unreadable_paths
 from agent.driver.files import missing_libraries
 from agent.driver.gpus import GpuReader, as_devices
-from agent.driver.known_gpus import GPUS_FILE, not_taken, numbered, stored_gpu, with_failed
+from agent.driver.known_gpus import (
+    GPUS_FILE,
+    dra_minors,
+    not_taken,
+    numbered,
+    stored_gpu,
+    with_dra_minors,
+    with_failed,
+)
 from agent.driver.nodes import check_nodes, find_dev_root
 from agent.driver.prepare import CHAR_LINKS, prepare_host, prepare_pod
 from agent.driver.unified_memory import with_unified_memory
@@ -60,11 +68,18 @@ class Scanner:
     """Scans the node, and keeps the NVML session of the driver that it has found."""
 
     def __init__(
-        self, host: Host, on_unresponsive: Callable[[], None] = lambda: None, report: Report | None = None
+        self,
+        host: Host,
+        on_unresponsive: Callable[[], None] = lambda: None,
+        report: Report | None = None,
+        has_published: Callable[[], bool] = lambda: False,
     ) -> None:
         """Set up the scanner. Without `report`, it reads gpus.json but does not write it."""
         self._store = Store(host, GPUS_FILE, report)
         self._known: tuple[Gpu, ...] | None = None
+        self._has_published = has_published
+        # Until DRA names are published, they follow the minors, as those of NVIDIA's driver do.
+        self._dra_minors: dict[int, int] = {}
         self.workers = Workers()
         self._reader: GpuReader | None = None
         self._closed_session: Session | None = None
@@ -110,7 +125,9 @@ class Scanner:
         self._relied_on = (evidence.host, self._node_trace)
         if self._last.driver:
             self._known = (*self._last.gpus, *self._last.absent)
-            self._store.save(tuple(map(stored_gpu, self._known)))
+            if self._dra_minors or self._has_published():
+                self._dra_minors = dra_minors(self._last.gpus, self._dra_minors)
+            self._store.save(tuple(stored_gpu(gpu, self._dra_minors.get(gpu.index)) for gpu in self._known))
         return self._last
 
     async def read_bus(self) -> tuple[tuple[PciCard, ...], tuple[Gpu, ...]]:
@@ -121,7 +138,9 @@ class Scanner:
 
     def _recall(self) -> tuple[Gpu, ...]:
         if self._known is None:
-            self._known = tuple(gpu.to_model() for gpu in self._store.load() or ())
+            stored = self._store.load() or ()
+            self._known = tuple(gpu.to_model() for gpu in stored)
+            self._dra_minors = {gpu.index: gpu.dra_minor for gpu in stored if gpu.dra_minor is not None}
         return self._known
 
     async def _conclude(self, evidence: Evidence, settings: DriverSettings) -> Snapshot:
@@ -221,7 +240,9 @@ class Scanner:
         links = await self.topology.links(session, answering)
         present, absent = numbered(answering, self._known or (), evidence.cards or (), session.gpu_count)
         gpus, faults = with_failed([gpu for gpu in self._last.gpus if gpu in absent], present, failures)
-        gpus = as_devices(gpus, driver)
+        if present and {gpu.uuid for gpu in present}.isdisjoint(gpu.uuid for gpu in self._known or ()):
+            self._dra_minors = {}  # they are another machine's
+        gpus = with_dra_minors(as_devices(gpus, driver), self._dra_minors)
 
         def finish() -> Snapshot:
             sized = (with_unified_memory(gpu, self._host, settings.unified_memory_bytes) for gpu in gpus)

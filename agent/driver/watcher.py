@@ -47,7 +47,8 @@ class DriverWatcher:
     def __init__(self, state: State, host: Host, *, read_only: bool = False) -> None:
         self._state = state
         self._gpu_has_hung = Trigger()
-        self._scanner = Scanner(host, self._gpu_has_hung.fire, None if read_only else state.findings.report)
+        report = None if read_only else state.findings.report
+        self._scanner = Scanner(host, self._gpu_has_hung.fire, report, lambda: state.has_published_slices)
         self.nvml = Nvml(self._scanner.workers, self._locate)
         self._scanned = Snapshot()
         self._container = DriverContainerWatch(host)

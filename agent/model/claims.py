@@ -113,7 +113,7 @@ class Schedulable:
 
 
 def gpu_name(gpu: Gpu) -> str:
-    return f"gpu-{gpu.minor}"
+    return f"gpu-{gpu.minor if gpu.dra_minor is None else gpu.dra_minor}"
 
 
 def split_name(name: str) -> tuple[str, str]:

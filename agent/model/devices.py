@@ -108,6 +108,8 @@ class Gpu:
     """The kubelet's name for it, where that is not its UUID."""
     offered_with: str | None = None
     """It is no device of its own: whoever gets the GPU with this UUID gets this one too."""
+    dra_minor: int | None = None
+    """The minor that its DRA names keep, where it has another by now."""
 
     @property
     def devices(self) -> "tuple[Gpu | MigDevice, ...]":

@@ -48,6 +48,8 @@ class State:
         self.holders = Cell(Holders(), self.bus)
         self.claims = Cell(Claims(), self.bus)
         self.schedulable = Cell(Schedulable(), self.bus)
+        self.has_published_slices = False
+        """Claims may name the GPUs from now on, so their DRA names must last."""
         self.assignments = Cell(Assignments(), self.bus)
         self.reserved = Cell[tuple[Finding, ...]](())
         """Why reservations and interrupted changes withhold devices."""

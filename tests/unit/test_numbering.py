@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from agent.driver.known_gpus import numbered
+from agent.driver.known_gpus import dra_minors, numbered
 from agent.model.devices import Gpu, PciCard
 
 SLOTS = [f"0000:{bus:02x}:00.0" for bus in range(16, 24)]
@@ -26,6 +26,18 @@ def test_an_index_is_given_once(seed):
         known = present + absent
         assert len({gpu.index for gpu in known}) == len(known)
         assert all(given.setdefault(gpu.uuid, gpu.index) == gpu.index for gpu in present)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_dra_name_is_given_once(seed):
+    rng, published = random.Random(seed), {}
+    for _ in range(30):
+        indices = rng.sample(range(8), rng.randint(1, 8))
+        minors = dra_minors([Gpu(f"GPU-{i}", i, minor, "A100") for minor, i in enumerate(indices)], published)
+        assert published.items() <= minors.items()
+        assert set(indices) <= minors.keys()
+        assert len(set(minors.values())) == len(minors)
+        published = minors
 
 
 def test_a_new_card_takes_the_index_of_its_slot():

@@ -55,6 +55,7 @@ async def _serve(context: Context[DraSettings], node: str) -> None:
         def report_readiness() -> None:
             findings = _cdi_findings(context)
             context.report(findings)
+            context.state.has_published_slices |= bool(publisher.published.current)
             is_heard = endpoint.registered.current and publisher.published.current
             is_able = not findings and not context.paused(COMPONENT)
             context.serving([DRA_DRIVER] if is_heard and is_able else [])

@@ -353,3 +353,26 @@ async def test_a_claim_that_is_prepared_anew_is_not_taken_for_its_stale_record(r
     may_answer.set()
     assert [answer.error for answer in await call] == ["", ""]
     assert len(rig.specs()) == len(rig.records()) == 2
+
+
+async def test_a_claim_keeps_its_gpu_through_a_reboot_that_changes_the_minors(rig):
+    await rig.start(ALONE)
+    claim = await rig.prepared(rig.names[0])
+    stored = rig.node.path("/var/lib/gpu-node-agent/gpus.json")
+    await eventually(lambda: json.loads(stored.read_text())["data"][0]["dra_minor"] is not None)
+    await rig.kill()
+    rig.node.swap_gpus(0, 1)
+    await rig.start_again()
+    _, nodes = rig.edits(await rig.prepare(claim))
+    [minor] = [gpu.minor for gpu in rig.node.gpus if gpu.uuid == rig.uuids[0]]
+    assert f"gpu-{minor}" != rig.names[0]
+    assert f"/dev/nvidia{minor}" in nodes
+
+
+async def test_names_that_were_never_published_follow_the_minors_as_nvidias_do(rig):
+    await rig.start("--set=dra.enabled=false", registers=False)
+    await rig.kubelet.offered(len(rig.uuids))
+    await rig.agent.stop()
+    rig.node.swap_gpus(0, 1)
+    await rig.start(ALONE)
+    assert (await rig.lists(rig.names[1]))["attributes"]["uuid"]["string"] == rig.uuids[0]
