@@ -242,7 +242,8 @@ class Scanner:
         gpus, faults = with_failed([gpu for gpu in self._last.gpus if gpu in absent], present, failures)
         if present and {gpu.uuid for gpu in present}.isdisjoint(gpu.uuid for gpu in self._known or ()):
             self._dra_minors = {}  # they are another machine's
-        gpus = with_dra_minors(as_devices(gpus, driver), self._dra_minors)
+        # Where all GPUs are one device, that has one name, whichever of them answer.
+        gpus = with_dra_minors(as_devices(gpus, driver), {} if driver.device_id else self._dra_minors)
 
         def finish() -> Snapshot:
             sized = (with_unified_memory(gpu, self._host, settings.unified_memory_bytes) for gpu in gpus)

@@ -12,6 +12,7 @@ import pytest
 
 from agent.driver.scanner import Scanner
 from agent.host.tree import Host
+from agent.model.claims import gpu_name
 from agent.nvml.process import NvmlError, Worker, Workers
 from agent.nvml.query import BUILT_IN_QUERIES
 from agent.nvml.session import Session, StartError
@@ -275,3 +276,17 @@ async def test_cuda_checks_that_get_stuck_together_leave_room_for_nvml():
         for child in children:
             child.process.send_signal(signal.SIGKILL)
         await workers.end_all(5)
+
+
+async def test_the_one_device_of_wsl2_keeps_its_dra_name_without_its_first_gpu(make_node):
+    node = make_node(platform="wsl2", gpus=2)
+    scanner = Scanner(Host(node.root), has_published=lambda: True)
+    scan = partial(scanner.scan, DriverSettings(prepare_node=False))
+    try:
+        await scan()
+        await scanner.close()
+        node.hide_gpu(0)
+        [device] = [gpu for gpu in (await scan()).gpus if gpu.device_id]
+        assert (device.uuid, gpu_name(device)) == (node.gpus[1].uuid, "gpu-0")
+    finally:
+        await scanner.close()
