@@ -1,6 +1,6 @@
 """Finds out who holds each GPU. No single source knows, so the answer is the union of them all."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from math import inf
 
@@ -114,8 +114,12 @@ class HolderTracker:
         return (
             bool(unreadable)
             or any(allocation.claim == Subject(claim.namespace, claim.name) for allocation in listed)
-            or any(sandboxes[pod.uid].ready for pod in claim.pods if pod.uid and pod.uid in sandboxes)
+            or bool(_ready_pods(claim, sandboxes))
         )
+
+    async def running_pods(self, claim: Claim) -> list[Subject]:
+        """Return the claim's pods that the runtime says are still running."""
+        return _ready_pods(claim, await self._sources.sandboxes([]))
 
     async def run(self) -> None:
         state = self._state
@@ -262,3 +266,7 @@ def _merged(listed: list[Allocation], recorded: list[Allocation]) -> list[Alloca
             allocation = replace(allocation, pod=replace(twin.pod, uid=allocation.pod.uid))
         merged.append(allocation)
     return [*merged, *by_content.values()]
+
+
+def _ready_pods(claim: Claim, sandboxes: Mapping[str, Sandbox]) -> list[Subject]:
+    return [pod for pod in claim.pods if (sandbox := sandboxes.get(pod.uid or "")) and sandbox.ready]

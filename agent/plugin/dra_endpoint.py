@@ -7,10 +7,11 @@ from typing import Any
 import anyio
 
 from agent.core.reconcile import Backoff, Cell, until
-from agent.kubelet.dra import Registration
+from agent.kubelet.dra import ClaimError, Registration
 from agent.kubelet.sockets import serve
 from agent.model import problems
 from agent.model.claims import Claim
+from agent.model.node import Subject
 from agent.model.paths import HostPath, under
 from agent.plugin.context import Context
 
@@ -19,6 +20,8 @@ _UNHEARD_SECONDS = 10
 _LINGER_SECONDS, _POLL_SECONDS = 120, 10
 # The kubelet deletes the ResourceSlices of a driver that has been away for 30 s.
 _AWAY_SECONDS = 35
+# The kubelet gives a pod that was deleted by force 2 s to end.
+_ENDING_SECONDS, _ENDING_POLL_SECONDS = 5, 0.2
 
 
 class DraEndpoint:
@@ -99,3 +102,16 @@ async def until_pods_have_ended(context: Context[Any], claims: Callable[[], Iter
         for claim in list(claims()):
             if await context.ledger.is_running(claim):
                 last_used = anyio.current_time()
+
+
+async def require_ended(context: Context[Any], subject: Subject, claims: Iterable[Claim]) -> None:
+    """Wait for the claim's pods to end, or raise ClaimError, after which the kubelet asks again.
+
+    Once a minute, the kubelet unprepares the claims of deleted pods, also of one that it has yet to stop.
+    """
+    deadline = anyio.current_time() + _ENDING_SECONDS
+    for claim in [claim for claim in claims if claim.uid == subject.uid]:
+        while pods := await context.ledger.running_pods(claim):
+            if anyio.current_time() > deadline:
+                raise ClaimError(f"pod {pods[0].namespace}/{pods[0].name} still runs with it")
+            await anyio.sleep(_ENDING_POLL_SECONDS)

@@ -17,7 +17,7 @@ from agent.plugin.domains import (
     imex_domains_on_host,
     service_state,
 )
-from agent.plugin.dra import ClaimError, ClaimReader, Prepared
+from agent.plugin.dra import ClaimError, ClaimReader, Prepared, require_ended
 from agent.plugin.injection import cdi_directory, cdi_objection, is_agents_claim_spec
 from agent.plugin.kube import ApiError, Json
 from agent.plugin.loops import Cell, untracked
@@ -88,6 +88,7 @@ class Channel:
 
     async def unprepare(self, subject: Subject) -> None:
         """End the daemon, and then leave the clique. Without an API server, the leaving happens later."""
+        await require_ended(self._context, subject, (each.as_claim() for each in self._claims.current))
         async with self._turn:
             await self._end(subject.uid or "")
 

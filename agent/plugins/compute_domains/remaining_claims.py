@@ -7,7 +7,14 @@ import anyio
 
 from agent.plugin import Context
 from agent.plugin.domains import ComputeDomainSettings, ImexDaemon, imex_domains_on_host
-from agent.plugin.dra import ClaimError, DraEndpoint, Prepared, dra_services, until_pods_have_ended
+from agent.plugin.dra import (
+    ClaimError,
+    DraEndpoint,
+    Prepared,
+    dra_services,
+    require_ended,
+    until_pods_have_ended,
+)
 from agent.plugin.model import Subject
 from agent.plugins import compute_domains
 from agent.plugins.compute_domains.channel import end_daemon, remove_spec
@@ -26,6 +33,10 @@ class _OnlyUnprepare:
         raise ClaimError("computeDomains.enabled is off on this node")
 
     async def unprepare(self, claim: Subject) -> None:
+        await require_ended(self._context, claim, (each.as_claim() for each in self._claims.current))
+        await self.end(claim)
+
+    async def end(self, claim: Subject) -> None:
         remove_spec(self._context, claim.uid or "")
         others = tuple(each for each in self._claims.current if each.uid != claim.uid and not each.is_ending)
         for domain in {each.domain for each in self._claims.current} - {each.domain for each in others}:
@@ -44,7 +55,7 @@ async def _serve(context: Context[ComputeDomainSettings]) -> None:
         await until_pods_have_ended(context, lambda: (each.as_claim() for each in claims.current))
         serving.cancel_scope.cancel()
     for claim in claims.current:
-        await handler.unprepare(Subject(claim.namespace, claim.name, claim.uid))
+        await handler.end(Subject(claim.namespace, claim.name, claim.uid))
     claims.remove_files()
 
 

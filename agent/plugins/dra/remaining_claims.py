@@ -6,7 +6,14 @@ from dataclasses import replace
 import anyio
 
 from agent.plugin import Context, until
-from agent.plugin.dra import ClaimError, DraEndpoint, Prepared, dra_services, until_pods_have_ended
+from agent.plugin.dra import (
+    ClaimError,
+    DraEndpoint,
+    Prepared,
+    dra_services,
+    require_ended,
+    until_pods_have_ended,
+)
 from agent.plugin.loops import run_while
 from agent.plugin.model import DRA_DRIVER, Subject
 from agent.plugin.settings import DraSettings
@@ -21,6 +28,7 @@ class _OnlyUnprepare:
     pool = ""
 
     def __init__(self, context: Context[DraSettings], unpreparer: Unpreparer) -> None:
+        self._context = context
         self._claims, self._specs, self._unpreparer = context.state.claims, ClaimSpecs(context), unpreparer
 
     async def prepare(self, claim: Subject) -> Sequence[Prepared]:
@@ -29,6 +37,7 @@ class _OnlyUnprepare:
     async def unprepare(self, claim: Subject) -> None:
         if claim.uid not in self._claims.current.by_uid and self._specs.is_foreign(claim.uid or ""):
             raise ClaimError("NVIDIA's driver has prepared this claim, and is not running")
+        await require_ended(self._context, claim, self._claims.current.by_uid.values())
         with anyio.CancelScope(shield=True):  # the kubelet may hang up
             await self._unpreparer.unprepare(claim)
 

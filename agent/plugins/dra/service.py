@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from agent.plugin import Context, until
-from agent.plugin.dra import ClaimError, Health, Prepared
+from agent.plugin.dra import ClaimError, Health, Prepared, require_ended
 from agent.plugin.loops import Family, labels
 from agent.plugin.model import DRA_DRIVER, Subject, dra_names, named_devices, problems
 from agent.plugin.settings import DraSettings
@@ -50,7 +50,11 @@ class ClaimService:
         return await self._serve("prepare", self._preparer.prepare, claim)
 
     async def unprepare(self, claim: Subject) -> None:
-        await self._serve("unprepare", self._preparer.unprepare, claim)
+        await self._serve("unprepare", self._unprepare, claim)
+
+    async def _unprepare(self, claim: Subject) -> None:
+        await require_ended(self._context, claim, self._context.state.claims.current.by_uid.values())
+        await self._preparer.unprepare(claim)
 
     async def drop_if_stale(self, uid: str) -> None:
         """Unprepare a claim that the kubelet will never ask about again. Raises ApiError."""

@@ -10,13 +10,14 @@ import pytest
 
 from agent.kubelet.dra import Registration
 from agent.kubelet.sockets import serve
+from agent.kubelet.wire import cri_pb2
 from agent.model.assignments import DRA_DRIVER
 from agent.model.controls import RELEASE_LABEL
 from agent.sim.cluster.pods import Pods
 from tests.process.dra.rig import ALONE, ALPHA, gpu_config, mps, time_slice
 from tests.process.safety.test_not_knowing import dead_file_system, needs_mounts
 from tests.process.sharing.support import eventually, finds
-from tests.process.stand_in_runtime import containerd
+from tests.process.stand_in_runtime import CONTAINERD, containerd, runtime
 from tests.process.validator.looks import child_of, outcomes
 
 
@@ -376,3 +377,17 @@ async def test_names_that_were_never_published_follow_the_minors_as_nvidias_do(r
     rig.node.swap_gpus(0, 1)
     await rig.start(ALONE)
     assert (await rig.lists(rig.names[1]))["attributes"]["uuid"]["string"] == rig.uuids[0]
+
+
+async def test_a_claim_stays_prepared_while_its_deleted_pod_still_runs(rig):
+    async with runtime(rig.node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=(sandboxes := [])):
+        await rig.start(ALONE)
+        claim = await rig.prepared(rig.names[0], pods=["forced"])
+        pod = {"name": "forced", "namespace": "default", "uid": claim.status["reservedFor"][0]["uid"]}
+        sandboxes.append(cri_pb2.PodSandbox(pod=pod, state=0))
+        [error] = await rig.kubelet.dra.unprepare(claim)
+        assert "pod default/forced still runs" in error
+        assert rig.specs()
+        sandboxes[0].state = 1
+        await rig.end(claim)
+        assert not rig.specs()
