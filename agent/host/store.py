@@ -63,6 +63,7 @@ class Store(Generic[T]):
 
     def __init__(self, host: Host, file: FileFormat[T], report: Report | None = None) -> None:
         self.path = HostPath(posixpath.join(STATE_DIR, file.name))
+        self.was_damaged = False
         self._host = host
         self._file = file
         self._report = report
@@ -215,6 +216,7 @@ class Store(Generic[T]):
         writer.write(path, text + b"\n", durable=file.durable)
 
     def _set_aside(self, path: HostPath, error: Exception) -> None:
+        self.was_damaged = True
         if self._report is None:
             return
         aside, writer = HostPath(f"{path}.damaged-{int(time())}"), HostWriter(self._host)

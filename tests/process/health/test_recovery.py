@@ -4,6 +4,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.process.health.looks import (
     CLEAR,
     CONDITION,
@@ -19,6 +21,7 @@ from tests.process.health.looks import (
 from tests.process.wall_clock import WallClock
 
 STORE = "/var/lib/gpu-node-agent/health.json"
+COPY = "/run/gpu-node-agent/health.json"
 
 
 async def test_faults_hold_from_the_first_list_after_a_crash_until_each_has_had_its_remedy(
@@ -139,11 +142,32 @@ async def test_a_store_of_version_1_loads_and_a_damaged_one_is_set_aside(node, w
         await stand(node, agent, (1, "remap-failure"))
 
     store.write_text(damaged := store.read_text()[:-20])
+    node.path(COPY).unlink()  # as after a reboot
     node.xid(3, 48)
     async with watched(node) as (kubelet, agent):
         assert first_list(node, kubelet) == {3}
         await agent.logged(code="state-damaged")
     assert [path.read_text() for path in store.parent.glob("health.json.damaged-*")] == [damaged]
+
+
+@pytest.mark.parametrize("ending", ["reset", "cleared"])
+async def test_a_damaged_store_revives_no_logged_fault_and_loses_no_other(node, api, watched, ending):
+    async with watched(node) as (kubelet, agent):
+        node.xid(1, 48, via="log")
+        node.xid(2, 48, via="event")
+        await kubelet.offered(2)
+        await read_again(node, agent, 0)
+        if ending == "reset":
+            node.reset_gpu(1)  # The kernel logs nothing of it.
+        else:
+            api.set_annotations({CLEAR: "1"})
+        await kubelet.offered(3)
+        await api.until(lambda: CLEAR not in api.annotations)
+    node.path(STORE).write_text("")
+    node.xid(3, 48, via="log")
+    for _ in range(2):
+        async with watched(node) as (kubelet, _):
+            assert first_list(node, kubelet) == {2, 3}
 
 
 async def test_an_xid_soon_after_a_reset_is_no_second_report_of_the_one_before(node, watched):
