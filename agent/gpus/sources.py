@@ -103,6 +103,9 @@ class Sources:
     def pod_directories(self) -> list[str]:
         return self._host.names(self._kubelet_path("pods"))
 
+    def has_had_containers(self, pod_uid: str) -> bool:
+        return bool(self._host.names(under(self._kubelet_path("pods"), pod_uid, "containers")))
+
     def has_lost_its_volumes(self, pod_uid: str) -> bool | None:
         """Say whether the kubelet has removed the pod's volumes. Return None if the pod had none."""
         volumes = under(self._kubelet_path("pods"), pod_uid, "volumes")
@@ -139,7 +142,7 @@ class PodStates:
         self._sandboxes: Mapping[str, Sandbox] = {}
         self._stopped_since: dict[str, float] = {}
         self._ended_names: set[Subject] = set()
-        self._some_pod_has_no_directory = False
+        self._each_pod_has_a_sandbox = self._some_pod_has_no_directory = False
         self._have_started: set[str] = set()
 
     def update(
@@ -156,6 +159,7 @@ class PodStates:
         self._ended_names = {names[uid] for uid in stopped} - coming_back - running
         # The kubelet lists pods by name, and their directories go by UID, so only the numbers compare.
         starting = len(pods - set(names.values())) if sandboxes else 0
+        self._each_pod_has_a_sandbox = bool(sandboxes) and not starting
         self._some_pod_has_no_directory = bool(
             starting and starting > len(set(self._sources.pod_directories()) - sandboxes.keys())
         )
@@ -175,7 +179,9 @@ class PodStates:
         has_directory = self._sources.has_directory(uid)
         if has_directory:
             self._have_started.add(uid)
-            return not self._sources.has_lost_its_volumes(uid)
+            # The kubelet may remove an ended pod's sandbox before its directory.
+            has_ended = self._each_pod_has_a_sandbox and self._sources.has_had_containers(uid)
+            return not (has_ended or self._sources.has_lost_its_volumes(uid))
         # Only the checkpoint has an init container's devices, and the pod's directory can be slow to come.
         may_start = self._some_pod_has_no_directory and uid not in self._have_started
         return recorded and (has_directory is None or may_start)

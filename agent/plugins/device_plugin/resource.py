@@ -49,6 +49,7 @@ class Resource:
         self._context = context
         self._indexed: tuple[Offer, ...] = ()
         self._by_id: dict[str, Offer] = {}
+        self._listed_healthy: set[str] = set()
         self._affinities = Affinities((), {})
         self._profiles = VisibilityProfiles(context.host)
 
@@ -191,6 +192,11 @@ class Resource:
             return self._context.offers is not seen and not is_taken
 
         while await until(has_news):
+            # An ID turns healthy for its holder's sake only if that pod is still there.
+            if self._context.offers.kept.get(self.name, frozenset()) - self._listed_healthy:
+                await self._context.ledger.refresh(processes=False)
+                if not has_news():
+                    continue
             seen, devices = self._context.offers, self._listed()
             if devices != sent:
                 sent = devices
@@ -208,6 +214,7 @@ class Resource:
         }
         numa_of = {offer.uuid: offer.numa_node for offer in self._indexed}.get
         listed |= {id_: (True, numa_of(device_of(id_))) for id_ in sorted(kept - by_id.keys())}
+        self._listed_healthy = {id_ for id_, (healthy, _) in listed.items() if healthy}
         ids = KubeletIds(self._context.inventory.gpus).theirs([*listed])
         return [Listed(id_, *facts) for id_, facts in zip(ids, listed.values(), strict=True)]
 

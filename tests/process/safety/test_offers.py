@@ -6,7 +6,7 @@ import pytest
 from grpclib.exceptions import GRPCError
 
 from agent.kubelet.wire import cri_pb2
-from agent.model.controls import DEPLOY, EXCLUDE
+from agent.model.controls import CLEAR_FAULTS, DEPLOY, EXCLUDE
 from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import GPU, StandInKubelet
@@ -109,6 +109,26 @@ def ever_healthy_in(listed):
     return {device.id for device in listed.devices if device.health == "Healthy"}
 
 
+async def test_the_end_of_a_fault_brings_no_id_back_for_a_pod_that_has_ended(
+    node, kubelet, api, configs, start
+):
+    configs.put(default={"version": "v1"})
+    agent = await start("--set=health.hold=0")
+    await kubelet.offered(4)
+    ended, running = [await kubelet.admit(1, ids=[gpu.uuid]) for gpu in node.gpus[:2]]
+    await holders(agent, "pod default/pod-1", "pod default/pod-2")
+    api.set_labels({f"{DEPLOY}device-plugin": "false"})
+    await kubelet.offered(2)
+    for index in (0, 1):
+        node.xid(index, 48, via="log")
+    await kubelet.until(lambda: not kubelet.healthy())
+    seen = len(kubelet.resources[GPU].lists)
+    kubelet.end(ended)
+    api.set_annotations({CLEAR_FAULTS: "all"})
+    await kubelet.until(kubelet.healthy)
+    assert ever_healthy_in(kubelet.resources[GPU].lists[seen]) == set(running.ids)
+
+
 async def test_a_held_id_stays_healthy_though_its_gpus_former_name_is_forgotten(
     node, kubelet, configs, start
 ):
@@ -209,6 +229,27 @@ async def test_a_pod_that_waits_for_its_sandbox_revives_no_ended_pods_hold(node,
         configs.put(default=renamed(2))
         await start()
         await kubelet.offered(6, SHARED)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+async def test_a_pod_that_has_run_and_has_no_sandbox_holds_only_while_the_kubelet_lists_it(
+    node, kubelet, api, configs, start, is_listed
+):
+    configs.put(default={"version": "v1"})
+    other = cri_pb2.PodSandbox(pod={"name": "other", "namespace": "default", "uid": "other"})
+    async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=[other]):
+        agent = await start()
+        await kubelet.offered(4)
+        pod = await kubelet.admit(1)
+        await agent.stop()
+        if not is_listed:
+            kubelet.end(pod)
+        node.write({f"/var/lib/kubelet/pods/{pod.uid}/containers/main/0a1b2c3d": ""})
+        api.set_labels({f"{DEPLOY}device-plugin": "false"})
+        kubelet.resources.clear()
+        await start()
+        await kubelet.until(lambda: GPU in kubelet.resources and kubelet.resources[GPU].lists)
+        assert ever_healthy(kubelet, GPU) == (set(pod.ids) if is_listed else set())
 
 
 async def test_of_two_runtimes_the_one_that_runs_pods_is_asked_about_them(node, start):
