@@ -1,6 +1,6 @@
 """This module records what the campaign has asked for and broken. The invariants accept no other excuse."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.chaos import scenario
 
@@ -109,3 +109,10 @@ class Intent:
     def lift_bars(self):
         """Drop the bars of the GPUs that may be offered again."""
         self.bars = {index: self.bars[index] for index in self.withheld & self.bars.keys()}
+
+    def give_back_held_ids(self, machine, allocated):
+        """Let the pods that have outlasted the fault of a barred GPU have their IDs healthy again."""
+        for index in self.bars.keys() - self.faulty:
+            bar = self.bars[index]
+            pods = bar.pods & {container.pod for container in machine.holders(index)}
+            self.bars[index] = replace(bar, ids=bar.ids.union(*(allocated.get(pod, ()) for pod in pods)))

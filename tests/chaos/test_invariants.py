@@ -311,6 +311,16 @@ def test_a_pause_leaves_the_held_ids_and_no_free_one():
     assert picture.violations() == [f"agreement: {free} must not be on offer as {GPU}"]
 
 
+@pytest.mark.parametrize(("is_mended", "runs"), [(True, True), (True, False), (False, True)])
+def test_a_barred_id_comes_back_only_for_a_pod_that_has_outlasted_the_fault(is_mended, runs):
+    picture = Picture()
+    picture.bar(0, "whole")
+    picture.intent.broken = set() if is_mended else {0}
+    picture.machine.workloads = picture.machine.workloads if runs else []
+    picture.intent.give_back_held_ids(picture.machine, picture.cluster.allocated)
+    assert any("stays_barred" in each for each in picture.violations()) != (is_mended and runs)
+
+
 def test_a_held_replica_beyond_a_cut_takes_a_free_ones_place():
     picture = Picture()
     picture.cut_replicas(0, 2)

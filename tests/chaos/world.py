@@ -84,6 +84,7 @@ class World:
         if intent.repair and intent.repair.gpu in machine.reset:
             intent.broken.discard(intent.repair.gpu)
         intent.lift_bars()
+        intent.give_back_held_ids(machine, self.cluster.allocated if self.cluster else {})
         files = {path: Path(path).read_bytes() for path in intent.newer_files if os.path.exists(path)}
         if unsafe := [
             *named(one_owner, machine, intent),
