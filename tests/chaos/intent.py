@@ -70,6 +70,8 @@ class Intent:
     """These GPUs have a fault that has not been repaired."""
     unreadable: set[int] = field(default_factory=set)
     """NVML cannot read these broken GPUs."""
+    last_readable: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """Each GPU had MIG devices of these profiles when the node last settled and NVML could read it."""
     miscomputing: set[int] = field(default_factory=set)
     excluded: set[int] = field(default_factory=set)
     paused: bool = False

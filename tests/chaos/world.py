@@ -14,6 +14,7 @@ from tests.chaos.clients import CLAIMS, PODS, READY, Api, UnreachableError
 from tests.chaos.intent import Bar, Intent
 from tests.chaos.invariants.agreement import agreement, holders_kept
 from tests.chaos.invariants.holders import no_disturbance, one_owner, rightly_refused, without_strays
+from tests.chaos.invariants.layouts import layout_of
 from tests.chaos.invariants.leaks import no_leak
 from tests.chaos.invariants.offers import held_ids
 from tests.chaos.invariants.safety import (
@@ -148,6 +149,8 @@ class World:
                 raise ViolationError(found)
         if failures := self._new_tracebacks():
             raise ViolationError(failures)
+        readable = (gpu for gpu in self.machine.gpus if gpu.index not in self.intent.unreadable)
+        self.intent.last_readable |= {gpu.index: layout_of(gpu) or () for gpu in readable}
         self.bar_what_is_withheld()
 
     def bar_what_is_withheld(self):

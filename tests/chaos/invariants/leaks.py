@@ -55,6 +55,7 @@ def _resources_in_use(machine, intent):
                 found.add(MIG + profile)
         if gpu.index in intent.unreadable:  # It may not be free, so it keeps its former resource.
             found |= {resource_of(config, gpu.index) for config in CONFIGS}
+            found |= {MIG + profile for profile in intent.last_readable.get(gpu.index, ())}
     return found
 
 
