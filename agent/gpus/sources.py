@@ -159,7 +159,7 @@ class PodStates:
         self._ended_names = {names[uid] for uid in stopped} - coming_back - running
         # The kubelet lists pods by name, and their directories go by UID, so only the numbers compare.
         starting = len(pods - set(names.values())) if sandboxes else 0
-        self._each_pod_has_a_sandbox = bool(sandboxes) and not starting
+        self._each_pod_has_a_sandbox = bool(pods and sandboxes) and not starting
         self._some_pod_has_no_directory = bool(
             starting and starting > len(set(self._sources.pod_directories()) - sandboxes.keys())
         )
@@ -179,9 +179,10 @@ class PodStates:
         has_directory = self._sources.has_directory(uid)
         if has_directory:
             self._have_started.add(uid)
+            if (lost := self._sources.has_lost_its_volumes(uid)) is not None:
+                return not lost
             # The kubelet may remove an ended pod's sandbox before its directory.
-            has_ended = self._each_pod_has_a_sandbox and self._sources.has_had_containers(uid)
-            return not (has_ended or self._sources.has_lost_its_volumes(uid))
+            return not (self._each_pod_has_a_sandbox and self._sources.has_had_containers(uid))
         # Only the checkpoint has an init container's devices, and the pod's directory can be slow to come.
         may_start = self._some_pod_has_no_directory and uid not in self._have_started
         return recorded and (has_directory is None or may_start)

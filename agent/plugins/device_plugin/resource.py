@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
+import anyio
+
 from agent.plugin import Context, until
 from agent.plugin.gpus import Offer
 from agent.plugin.injection import (
@@ -28,6 +30,8 @@ from agent.plugins.device_plugin.preference import Affinities, best_group, pick_
 from agent.plugins.device_plugin.settings import DevicePluginSettings
 
 _MPS_SECONDS = 15
+# A kubelet or runtime that hangs must not hold a list back for long.
+_HOLDERS_SECONDS = 1
 
 
 def other_plugin_serves(context: Context[DevicePluginSettings]) -> bool:
@@ -194,7 +198,8 @@ class Resource:
         while await until(has_news):
             # An ID turns healthy for its holder's sake only if that pod is still there.
             if self._context.offers.kept.get(self.name, frozenset()) - self._listed_healthy:
-                await self._context.ledger.refresh(processes=False)
+                with anyio.move_on_after(_HOLDERS_SECONDS):
+                    await self._context.ledger.refresh(processes=False)
                 if not has_news():
                     continue
             seen, devices = self._context.offers, self._listed()
