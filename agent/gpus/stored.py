@@ -138,7 +138,7 @@ class StoredClaim:
 
 
 ASSIGNMENTS = FileFormat("roles.json", dict[str, StoredAssignment])
-ALLOCATIONS = FileFormat("holds.json", frozenset[StoredAllocation])
+ALLOCATIONS = FileFormat("holds.json", frozenset[StoredAllocation], has_copy=True)
 
 
 @dataclass(frozen=True, slots=True)

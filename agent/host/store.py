@@ -52,6 +52,8 @@ class FileFormat(Generic[T]):
     """No GPU is on offer while the file is unreadable."""
     write_ahead: bool = False
     """It records steps before they are taken, so what did not reach the disk must not count."""
+    has_copy: bool = False
+    """A copy in /run stands in until the reboot, if the file is damaged or gone."""
 
 
 class Store(Generic[T]):
@@ -63,7 +65,6 @@ class Store(Generic[T]):
 
     def __init__(self, host: Host, file: FileFormat[T], report: Report | None = None) -> None:
         self.path = HostPath(posixpath.join(STATE_DIR, file.name))
-        self.was_damaged = False
         self._host = host
         self._file = file
         self._report = report
@@ -72,22 +73,15 @@ class Store(Generic[T]):
         self._saved: T | None = None
         self._may_fall_back = file.durable and not file.write_ahead and not posixpath.isabs(file.name)
         self._has_fallback = False
+        self._copy: Store[T] | None = None
+        if file.has_copy:
+            in_run = replace(file, name=under(RUN_DIR, file.name), durable=False, has_copy=False)
+            self._copy = Store(host, in_run, report)
 
     def load(self) -> T | None:
         """Return None if there is no file, or a damaged one, which is set aside. Raises UnreadableError."""
-        if self._key in _unwritten:
-            earlier, pending = _unwritten[self._key]
-            self._written_to = earlier._written_to
-            return pending  # type: ignore[no-any-return]
-        try:
-            value = self._load()
-        except UnreadableError as error:
-            finding = problems.STATE_UNREADABLE.found(f"Cannot read {self.path}: {error.strerror}.")
-            self._tell("open", replace(finding, withholds=self._file.may_bar))
-            raise
-        self._tell("open", None)
-        self._saved = None if self._has_fallback else value
-        if self._has_fallback and value is not None:  # the disk may take it by now
+        value = self._load_own()
+        if value is None and self._copy and (value := self._copy.load()) is not None:
             self._enqueue(value)
         return value
 
@@ -98,6 +92,8 @@ class Store(Generic[T]):
 
     def save(self, value: T) -> None:
         """Start to write. The latest value wins, and one that is already on disk costs nothing."""
+        if self._copy:
+            self._copy.save(value)
         if value == self._saved and not self._has_fallback and self._key not in _unwritten:
             self._tell("write", None)  # what could not be written is no longer wanted
         else:
@@ -105,6 +101,8 @@ class Store(Generic[T]):
 
     def remove(self) -> None:
         """Start to remove the file, after any write that is under way."""
+        if self._copy:
+            self._copy.remove()
         self._enqueue(None)
 
     async def written(self) -> T | None:
@@ -128,6 +126,23 @@ class Store(Generic[T]):
             _unwritten[self._key] = self, value
             if self._key not in _writers:
                 _writers[self._key] = asyncio.create_task(_keep_writing(self._key))
+
+    def _load_own(self) -> T | None:
+        if self._key in _unwritten:
+            earlier, pending = _unwritten[self._key]
+            self._written_to = earlier._written_to
+            return pending  # type: ignore[no-any-return]
+        try:
+            value = self._load()
+        except UnreadableError as error:
+            finding = problems.STATE_UNREADABLE.found(f"Cannot read {self.path}: {error.strerror}.")
+            self._tell("open", replace(finding, withholds=self._file.may_bar))
+            raise
+        self._tell("open", None)
+        self._saved = None if self._has_fallback else value
+        if self._has_fallback and value is not None:  # the disk may take it by now
+            self._enqueue(value)
+        return value
 
     def _load(self) -> T | None:
         fallback = self._current_fallback()
@@ -216,7 +231,6 @@ class Store(Generic[T]):
         writer.write(path, text + b"\n", durable=file.durable)
 
     def _set_aside(self, path: HostPath, error: Exception) -> None:
-        self.was_damaged = True
         if self._report is None:
             return
         aside, writer = HostPath(f"{path}.damaged-{int(time())}"), HostWriter(self._host)

@@ -155,3 +155,5 @@ async def test_a_fault_that_the_agent_has_stored_is_a_fault_here_too(node, docto
         await agent.status(lambda _: store.exists() and "xid-48" in store.read_text())
     [finding] = doctor(node)["findings"]
     assert (finding["code"], finding["device"]) == ("xid-48", node.gpus[2].uuid)
+    store.write_text("")
+    assert doctor(node)["findings"] == [finding]

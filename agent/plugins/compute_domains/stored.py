@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt
 
 from agent.plugin import Context, FileFormat
 from agent.plugin.loops import Cell
-from agent.plugin.model import RUN_DIR, Claim, Subject, under
+from agent.plugin.model import Claim, Subject
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,38 +37,32 @@ class ChannelClaim:
         return Claim(self.uid, self.namespace, self.name, pods)
 
 
-CLAIMS = FileFormat("channel-claims.json", tuple[ChannelClaim, ...], may_bar=False)
-# The kubelet does not prepare a running pod's claim again, so nothing else could restore a lost record.
-CLAIMS_COPY = FileFormat(
-    under(RUN_DIR, "channel-claims.json"), tuple[ChannelClaim, ...], durable=False, may_bar=False
-)
+# The kubelet does not prepare a running pod's claim again, so nothing but the copy can restore a lost record.
+CLAIMS = FileFormat("channel-claims.json", tuple[ChannelClaim, ...], may_bar=False, has_copy=True)
 
 
 class ChannelClaims(Cell[tuple[ChannelClaim, ...]]):
     """The claims, which are stored and shown to the rest of the agent whenever they change."""
 
     def __init__(self, context: Context[Any]) -> None:
-        self._store, self._copy = context.store(CLAIMS), context.store(CLAIMS_COPY)
+        self._store = context.store(CLAIMS)
         self._shown = context.state.channel_claims
-        stored, copied = self._store.load(), self._copy.load()
-        super().__init__((stored or ()) if copied is None else copied)
+        super().__init__(self._store.load() or ())
         self._save()
         self.feeds(self._save)
 
     @property
     def are_on_record(self) -> bool:
         """Say whether the claims are known. They are not if both files are lost."""
-        return self._store.has_content or self._copy.has_content
+        return self._store.has_content
 
     async def written(self) -> None:
         await self._store.written()
 
     def remove_files(self) -> None:
-        self._copy.remove()
         self._store.remove()
 
     def _save(self) -> None:
-        for store in (self._store, self._copy):
-            if self._value or store.has_content:
-                store.save(self._value)
+        if self._value or self._store.has_content:
+            self._store.save(self._value)
         self._shown.set(tuple(map(str, self._value)))

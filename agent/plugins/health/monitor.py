@@ -16,7 +16,7 @@ from agent.plugins.health.missing import unnamed_cards
 from agent.plugins.health.poller import Poller
 from agent.plugins.health.reporter import FaultReporter
 from agent.plugins.health.settings import HealthSettings
-from agent.plugins.health.stored import FAULTS_COPY, FAULTS_FILE, StoredFaults
+from agent.plugins.health.stored import FAULTS_FILE, StoredFaults
 
 # This pause follows each report, so that the kubelet hears first and a storm is handled in batches.
 _BATCH_SECONDS = 0.02
@@ -32,10 +32,9 @@ class HealthMonitor:
 
     def __init__(self, context: Context[HealthSettings]) -> None:
         self._context = context
-        self._store, self._copy = context.store(FAULTS_FILE), context.store(FAULTS_COPY)
+        self._store = context.store(FAULTS_FILE)
         self._saved, self._saved_at = self._store.load() or StoredFaults(), monotonic()
-        copied = self._copy.load() if self._store.was_damaged else None
-        stored = (copied or self._saved).on_current_clock(read_load_id(context.host))
+        stored = self._saved.on_current_clock(read_load_id(context.host))
         self._tracker = FaultTracker(stored, lambda signal: context.settings.policy(signal))
         self._reporter = FaultReporter(context, self._tracker)
         self._handler = EventHandler(context, self._tracker, self._reporter)
@@ -61,7 +60,7 @@ class HealthMonitor:
             raise
         finally:
             self._kernel_log.close()
-            self._save(self._to_stored())
+            self._store.save(self._to_stored())
 
     def _record_resets(self) -> None:
         """Record the resets that the agent itself makes, for whichever reason."""
@@ -130,12 +129,8 @@ class HealthMonitor:
         stored, saved = self._to_stored(), self._saved
         has_changed = replace(stored, log_position=saved.log_position, counters=saved.counters) != saved
         if has_changed or monotonic() - self._saved_at > _SAVE_POSITION_SECONDS:
-            self._save(stored)
-
-    def _save(self, stored: StoredFaults) -> None:
-        self._saved, self._saved_at = stored, monotonic()
-        self._store.save(stored)
-        self._copy.save(stored)
+            self._saved, self._saved_at = stored, monotonic()
+            self._store.save(stored)
 
     def _to_stored(self) -> StoredFaults:
         links = self._poller.links

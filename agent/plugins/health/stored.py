@@ -5,7 +5,7 @@ from time import time
 
 from agent.plugin import FileFormat, Snapshot
 from agent.plugin.host import DriverLoadId, StoredLoadId, since_boot
-from agent.plugin.model import RUN_DIR, DriverState, under
+from agent.plugin.model import DriverState
 from agent.plugins.health.counters import Counters
 
 
@@ -68,6 +68,5 @@ class StoredFaults:
         return replace(self, strikes=strikes, since_boot=True)
 
 
-FAULTS_FILE = FileFormat("health.json", StoredFaults)
-# The kernel log keeps an Xid until the reboot, but not the reset that ended it. This copy lasts as long.
-FAULTS_COPY = FileFormat(under(RUN_DIR, "health.json"), StoredFaults, durable=False, may_bar=False)
+# The kernel log cannot replace it: that keeps an Xid until the reboot, but not the reset that ended it.
+FAULTS_FILE = FileFormat("health.json", StoredFaults, has_copy=True)

@@ -163,9 +163,9 @@ async def test_a_damaged_store_revives_no_logged_fault_and_loses_no_other(node, 
             api.set_annotations({CLEAR: "1"})
         await kubelet.offered(3)
         await api.until(lambda: CLEAR not in api.annotations)
-    node.path(STORE).write_text("")
     node.xid(3, 48, via="log")
-    for _ in range(2):
+    for damage in (Path.unlink, lambda store: store.write_text("")):
+        damage(node.path(STORE))
         async with watched(node) as (kubelet, _):
             assert first_list(node, kubelet) == {2, 3}
 

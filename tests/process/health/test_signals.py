@@ -120,7 +120,8 @@ async def test_a_gpu_that_goes_takes_no_neighbour_along_and_is_missed_by_a_new_a
         await agent.logged(code=code)
         await kubelet.offered(3)
         assert ever_withdrawn(node, kubelet) == {1}
-    node.path("/var/lib/gpu-node-agent/health.json").unlink()
+    for directory in ("/var/lib", "/run"):
+        node.path(f"{directory}/gpu-node-agent/health.json").unlink()
     api.set_labels({LABEL: None})
     async with watched(node) as (kubelet, _):
         await api.labelled({LABEL: "false"})

@@ -178,6 +178,22 @@ async def test_a_force_deleted_pods_gpu_goes_to_nobody_until_that_pod_ends(node,
         await kubelet.admit(1, ids=first.ids)
 
 
+async def test_a_force_deleted_pod_keeps_its_gpu_though_its_record_is_damaged(node, kubelet):
+    async with AgentProcess(node.root) as agent:
+        await kubelet.offered(4)
+        pod = await kubelet.admit(1)
+        await holders(agent, "pod default/pod-1")
+        kubelet.force_delete(pod)
+        record = node.path("/var/lib/gpu-node-agent/holds.json")
+        await agent.status(lambda _: record.exists())
+    record.write_text("")
+    kubelet.resources.clear()
+    async with AgentProcess(node.root):
+        await kubelet.until(kubelet.healthy)
+        with pytest.raises(GRPCError, match="still-held"):
+            await kubelet.allocate(pod.ids)
+
+
 def sandbox(pod, *, ready):
     named = {"name": pod.pod, "namespace": pod.namespace, "uid": pod.uid}
     return cri_pb2.PodSandbox(pod=named, state=0 if ready else 1)
@@ -231,25 +247,30 @@ async def test_a_pod_that_waits_for_its_sandbox_revives_no_ended_pods_hold(node,
         await kubelet.offered(6, SHARED)
 
 
-@pytest.mark.parametrize("is_listed", [False, True])
-async def test_a_pod_that_has_run_and_has_no_sandbox_holds_only_while_the_kubelet_lists_it(
-    node, kubelet, api, configs, start, is_listed
+@pytest.mark.parametrize("case", ["ended", "listed", "has a volume", "silent kubelet"])
+async def test_a_pod_that_has_run_and_has_no_sandbox_holds_unless_it_is_known_to_have_ended(
+    node, kubelet, api, configs, start, case
 ):
     configs.put(default={"version": "v1"})
-    other = cri_pb2.PodSandbox(pod={"name": "other", "namespace": "default", "uid": "other"})
-    async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=[other]):
+    async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=(sandboxes := [])):
         agent = await start()
         await kubelet.offered(4)
-        pod = await kubelet.admit(1)
+        pod, other = await kubelet.admit(1), await kubelet.admit(1)
+        sandboxes.append(sandbox(other, ready=True))
         await agent.stop()
-        if not is_listed:
+        if case == "silent kubelet":
+            node.path("/var/lib/kubelet/pod-resources/kubelet.sock").unlink()
+        elif case != "listed":
             kubelet.end(pod)
-        node.write({f"/var/lib/kubelet/pods/{pod.uid}/containers/main/0a1b2c3d": ""})
+        directory = f"/var/lib/kubelet/pods/{pod.uid}"
+        node.write({f"{directory}/containers/main/0a1b2c3d": ""})
+        if case == "has a volume":
+            node.write({f"{directory}/volumes/kubernetes.io~projected/token/token": ""})
         api.set_labels({f"{DEPLOY}device-plugin": "false"})
         kubelet.resources.clear()
         await start()
         await kubelet.until(lambda: GPU in kubelet.resources and kubelet.resources[GPU].lists)
-        assert ever_healthy(kubelet, GPU) == (set(pod.ids) if is_listed else set())
+        assert ever_healthy(kubelet, GPU) == {*other.ids, *(() if case == "ended" else pod.ids)}
 
 
 async def test_of_two_runtimes_the_one_that_runs_pods_is_asked_about_them(node, start):
