@@ -33,6 +33,8 @@ adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 # A value of None asks for the file to be removed.
 _unwritten: dict[str, tuple["Store[Any]", Any]] = {}
 _writers: dict[str, asyncio.Task[None]] = {}
+_retries: dict[str, asyncio.TimerHandle] = {}
+_RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +125,8 @@ class Store(Generic[T]):
 
     def _enqueue(self, value: T | None) -> None:
         if self._report:
+            if retry := _retries.pop(self._key, None):
+                retry.cancel()
             _unwritten[self._key] = self, value
             if self._key not in _writers:
                 _writers[self._key] = asyncio.create_task(_keep_writing(self._key))
@@ -262,6 +266,10 @@ async def _keep_writing(key: str) -> None:
             except (OSError, orjson.JSONEncodeError) as error:
                 message = f"Cannot write {store.path}: {getattr(error, 'strerror', error)}."
                 store._tell("write", problems.STATE_NOT_SAVED.found(message))
+                # A reboot would lose the fallback, and bring the outdated file back.
+                if store._has_fallback and _unwritten[key] is pending:
+                    loop = asyncio.get_running_loop()
+                    _retries[key] = loop.call_later(_RETRY_SECONDS, store._enqueue, value)
             else:
                 store._saved = value
                 store._tell("write", None)

@@ -13,6 +13,7 @@ from agent.gpus.stored import StoredAllocation, StoredAssignment, StoredPod
 from agent.host.store import FileFormat, Store, flush_stores
 from agent.host.tree import Host
 from agent.node.follow import StoredRequests
+from tests.process.sharing.support import eventually
 
 LIMITS = {"thread_percent": 25, "memory_mib": 100}
 POD = {"namespace": "", "name": "", "uid": "u"}
@@ -157,6 +158,20 @@ async def test_a_restart_saves_what_the_disk_refused_or_says_that_it_cannot(tmp_
     obstacle.rmdir()
     assert await restart() == []
     assert json.loads((directory / "f.json").read_text()) == {"version": 1, "data": 2}
+
+
+async def test_what_the_disk_refused_is_saved_once_it_has_room_unless_a_later_value_was(tmp_path, directory):
+    def store(name):
+        return Store(Host(tmp_path), FileFormat(name, int), lambda *_: None)
+
+    for name in ("superseded.json", "f.json"):
+        (obstacle := directory / f".{name}.tmp").mkdir()
+        assert not await store(name).commit(2)
+        obstacle.rmdir()
+    assert await store("superseded.json").commit(3)
+    await eventually((directory / "f.json").exists)
+    await flush_stores(60)
+    assert [json.loads(path.read_text())["data"] for path in sorted(directory.iterdir())] == [2, 3]
 
 
 def test_each_earlier_version_is_migrated_in_turn(tmp_path, directory):
