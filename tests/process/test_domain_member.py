@@ -175,6 +175,31 @@ async def test_a_job_keeps_its_spec_through_a_restart_with_or_without_its_record
         assert spec.exists()
 
 
+@pytest.mark.parametrize("has_ended", [True, False])
+async def test_after_a_reboot_a_node_stays_in_its_clique_only_for_a_claim_that_is_in_use(
+    node, kubelet, api, start, has_ended
+):
+    agent = await start()
+    await channels(node, kubelet, claim := add_claim(api, domain := add_domain(api, "job")))
+    record = node.path("/var/lib/gpu-node-agent/channel-claims.json")
+    outdated = record.read_text()
+    assert await kubelet.dra.unprepare(claim) == [""]
+    await agent.stop()
+    record.write_text(outdated)  # as if the disk had been full
+    node.reboot()
+    node.make_imex_capability()
+    if has_ended:
+        api.dra.delete_claim(claim)
+    agent = await start()
+    if has_ended:
+        await agent.logged(message="Unprepared")
+        await api.until(lambda: not members(api) and KEY not in api.labels)
+        assert not node.imex_daemon()
+    else:
+        await api.until(lambda: members(api) == [(api.name, 0, "Ready")])
+        await api.labelled({KEY: domain})
+
+
 async def test_the_kubelet_gets_the_health_stream_that_it_asks_of_every_driver(kubelet, start):
     await start()
     assert await eventually(lambda: kubelet.dra.reports) == [{}]

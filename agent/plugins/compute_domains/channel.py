@@ -34,6 +34,7 @@ _MOST_CHANNELS = 2048
 # The kubelet gives up after 45 s, and asks again a minute later.
 _WAIT_SECONDS = 40
 _LEAVE_SECONDS = 5
+_STALE_SECONDS = 30
 
 
 class Channel:
@@ -61,6 +62,7 @@ class Channel:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(reconcile, self._leave_cliques)
             tasks.start_soon(reconcile, self._remove_other_specs)
+            tasks.start_soon(reconcile, self._drop_if_stale)
             while True:
                 await self._end_other_daemons()
                 if (claim := self._membership_claim()) is None:
@@ -102,6 +104,26 @@ class Channel:
         elif not self._claims.current:  # both records are lost, and a node has only one claim
             for domain in imex_domains_on_host(self._context.host):
                 await end_daemon(self._context, domain)
+
+    async def _drop_if_stale(self) -> float | None:
+        """End a claim that this boot has not prepared and no pod wants. The kubelet may not know of it."""
+        claim = self.claim
+        if not claim or claim.ready_in == self._context.host.text(BOOT_ID):
+            return None
+        if not self._turn.locked() and await self._is_stale(claim):
+            async with self._turn:
+                if self.claim == claim:
+                    await self._end(claim.uid)
+        return _STALE_SECONDS
+
+    async def _is_stale(self, claim: ChannelClaim) -> bool:
+        try:
+            document = await self._reader.claim(Subject(claim.namespace, claim.name, claim.uid))
+        except ApiError as error:
+            raise RetryLaterError(after=error.retry_after) from None
+        if ((document or {}).get("status") or {}).get("reservedFor"):
+            return False
+        return not await self._context.ledger.is_running(claim.as_claim())
 
     async def _admit(self, subject: Subject) -> ChannelClaim:
         try:
