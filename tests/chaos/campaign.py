@@ -13,13 +13,15 @@ from pathlib import Path
 from random import Random
 
 from tests.chaos import evidence, scenario, self_check
-from tests.chaos.churn import churn, create_templates, run_pod
+from tests.chaos.churn import await_admissions, churn, create_templates, run_pod
 from tests.chaos.clients import NAME, UnreachableError
 from tests.chaos.faults.driver import reboot
 from tests.chaos.faults.upgrade import install_today, upgrade_from_release
 from tests.chaos.fleet import Fleet
 from tests.chaos.schedule import fault_order
 from tests.chaos.world import ViolationError, World
+
+_REWATCH_SECONDS = 150  # The kubelet pauses once before it reconnects, and once before it lists.
 
 
 def run_campaign(seed, count, only, keep, shared, node=1, nodes=1):
@@ -78,6 +80,9 @@ def _run_step(world, step, fault, seed):
         _repair_what_is_due(world)
         churn(world, step, Random(f"{seed}/churn/{step}"))
         fault(world, Random(f"{seed}/fault/{step}"))
+        if world.kubelet_backs_off:
+            world.kubelet_backs_off = False
+            await_admissions(world, _REWATCH_SECONDS)
         world.settle()
     except ViolationError as error:
         return error.sentences

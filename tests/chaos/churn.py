@@ -6,6 +6,7 @@ from tests.chaos.intent import Tenant
 from tests.e2e.harness import claims
 from tests.e2e.harness.domains import API
 from tests.e2e.harness.release import NAMESPACE
+from tests.e2e.harness.waiting import PATIENCE
 from tests.e2e.harness.workload import UNPRIVILEGED
 
 # These are the kinds of pod, with their weights. Each is missing from one of the sources from which the agent
@@ -64,7 +65,7 @@ def run_pod(world, resource, habit="plain", leaves_at=0):
     return holders()[0]
 
 
-def await_admissions(world):
+def await_admissions(world, seconds=PATIENCE):
     """Wait until a restarted kubelet has admitted or refused all its old pods.
 
     It does that before it looks at a new pod, so this adds a pod that it refuses, and waits for the refusal.
@@ -74,7 +75,9 @@ def await_admissions(world):
     spec = {"containers": [container], "nodeName": NAME, "nodeSelector": {"no-such-label": "true"}}
     pod = world.api.call("POST", path, {"metadata": {"generateName": "latecomer-"}, "spec": spec})
     path += f"/{pod['metadata']['name']}"
-    world.until("the kubelet's answer", lambda: world.api.call("GET", path)["status"]["phase"] == "Failed")
+    world.until(
+        "the kubelet's answer", lambda: world.api.call("GET", path)["status"]["phase"] == "Failed", seconds
+    )
     world.api.call("DELETE", path)
 
 

@@ -5,6 +5,7 @@ import signal
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 
 from agent.core.errors import AgentError
@@ -38,6 +39,8 @@ _NUDGE_SECONDS = 3
 _MEETING_SECONDS = 1800
 # This is longer than an agent waits for its Node before it continues without it.
 _WATCH_SECONDS = 5
+# A kubelet pauses for up to 60 s before it watches again, and forgets its back-off 120 s after that.
+_BACK_OFF_LASTS_SECONDS = 180
 
 
 class ViolationError(Exception):
@@ -68,6 +71,9 @@ class World:
         self.tally = Counter()
         self.repairs = {}
         """This maps each lasting damage to the number of faults until its repair, and the repair."""
+        self.kubelet_backs_off = False
+        """Two outages came so close together that the kubelet may not hear of pods for two minutes."""
+        self._outage_ended = -inf
         self._registered = set()
         self._log_read = {}
         self._waiting = {}
@@ -361,6 +367,7 @@ class World:
     def without_apiserver(self):
         """Stop the API server for the block. Every node must do this, and only the first has one."""
         self.meet()
+        self.kubelet_backs_off = time.monotonic() < self._outage_ended + _BACK_OFF_LASTS_SECONDS
         if self.fleet.is_first:
             run(LAB / "node", "inside", self.state, "stop", "apiserver")
         try:
@@ -371,6 +378,7 @@ class World:
             # This starts it. The lab's own `start` would run kubectl five times a second until it is ready.
             (self.state / "held/apiserver").unlink(missing_ok=True)
             self.api.reconnect()
+            self._outage_ended = time.monotonic()
         self.meet()
         self.await_apiserver()
 
