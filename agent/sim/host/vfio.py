@@ -32,7 +32,9 @@ _PRODUCTS = {
 
 def groups(state: NodeState) -> dict[str, int]:
     """Return each device's IOMMU group. The functions of one slot share theirs."""
-    slots = sorted({device.bus_id[:-2] for device in sysfs.pci_devices(state)})
+    # A card that leaves the bus renumbers no other group.
+    present = {device.bus_id[:-2] for device in sysfs.pci_devices(state)}
+    slots = sorted(present | {gpu.bus_id[:-2] for gpu in state.gpus})
     own = {device.bus_id: 10 + slots.index(device.bus_id[:-2]) for device in sysfs.pci_devices(state)}
     return {address: own[state.shared_groups.get(address, address)] for address in own}
 
