@@ -104,7 +104,7 @@ class Claimant(Workload):
     def await_refusal(self, words):
         """Wait for an Event that says why the claim is not prepared, and check that nothing started."""
         self.await_event("FailedPrepareDynamicResources", words)
-        assert "waiting" in self.container()["state"]
+        assert "waiting" in eventually("the status, which can follow the Event", self.container)["state"]
 
     def nudge(self):
         """Annotate the pod, so that the kubelet retries it now and not in a minute."""
