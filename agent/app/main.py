@@ -33,7 +33,7 @@ from agent.kube.api import Api
 from agent.model import problems
 from agent.model.node import Wish
 from agent.node.events import EventSender
-from agent.node.follow import RequestFollower, follow_node
+from agent.node.follow import RequestFollower, watch_into
 from agent.node.status import NodeStatus
 from agent.node.summary import SummaryKeeper
 from agent.node.writer import NodeWriter
@@ -178,12 +178,13 @@ async def join_cluster(state: State, host: Host, api: Api, start: Start) -> bool
         state.findings.report("kube", [problems.NODE_NAME_MISSING.found()])
     else:
         tried = anyio.Event()
-        start("node watch", partial(follow_node, state, api, name, tried))
+        watch = watch_into(state, api, name, tried)
+        start("node watch", watch.run)
         requests = await until_readable(state, "requests", partial(RequestFollower, state, host))
         start("requests", requests.run)
         start("node status", NodeStatus(state, host).run)
         start("node summary", SummaryKeeper(state).run)
-        start("node writer", NodeWriter(state, api).run)
+        start("node writer", NodeWriter(state, api, watch).run)
         start("events", EventSender(state, api).run)
         with anyio.move_on_after(_NODE_SECONDS):
             await tried.wait()

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 
 import anyio
 
@@ -24,7 +23,7 @@ from agent.model.daemons import IMEX_PREFIX
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState
 from agent.model.node import Wish
-from agent.node.follow import follow_node
+from agent.node.follow import watch_into
 from agent.node.writer import NodeWriter
 from agent.plugin.context import Services
 from agent.state.node import Wishes
@@ -99,9 +98,9 @@ class Uninstaller:
 
         state.wishes.set(Wishes())
         async with anyio.create_task_group() as tasks:
-            watch = partial(follow_node, state, api, state.settings.current.node_name or "", anyio.Event())
-            tasks.start_soon(keep_running, state, "node watch", watch)
-            tasks.start_soon(keep_running, state, "node writer", NodeWriter(state, api).run)
+            watch = watch_into(state, api, state.settings.current.node_name or "", anyio.Event())
+            tasks.start_soon(keep_running, state, "node watch", watch.run)
+            tasks.start_soon(keep_running, state, "node writer", NodeWriter(state, api, watch).run)
             await reconcile(wish_nothing)
 
     def _is_asked(self) -> bool:

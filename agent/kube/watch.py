@@ -53,9 +53,16 @@ class Watch:
         self._version: str | None = None
         self._retry = Backoff(0.5, 30)
         self._cut_off = False
+        self._caught_up_to = 0
+
+    def catch_up(self, found: Json) -> None:
+        """Take an object from the answer to a write. What the watch brings from before that is left out."""
+        self._caught_up_to = int(found["metadata"]["resourceVersion"])
+        self._objects[_key(found)] = self._keep(found)
+        self._on_objects(self._objects)
 
     async def run(self) -> None:
-        is_first = True
+        is_first, self._version = True, None
         while True:
             try:
                 await self._watch(self._version or await self._list())
@@ -71,11 +78,17 @@ class Watch:
             await anyio.sleep(self._retry.next() + spread)
 
     async def _list(self) -> str:
+        self._caught_up_to = 0  # a server that was restored from a backup has lower versions
         listing = await self._api.call("list", self._target, **self._list_query)
-        self._objects = {_key(found): self._keep(found) for found in listing.get("items") or ()}
-        self._on_objects(self._objects)
-        self._version = version = str(listing["metadata"]["resourceVersion"])
+        version = str(listing["metadata"]["resourceVersion"])
+        if not self._is_outdated(version):
+            self._objects = {_key(found): self._keep(found) for found in listing.get("items") or ()}
+            self._on_objects(self._objects)
+        self._version = version
         return version
+
+    def _is_outdated(self, version: str) -> bool:
+        return bool(self._caught_up_to) and int(version) < self._caught_up_to
 
     async def _watch(self, version: str) -> None:
         seconds = random.randint(*_WATCH_SECONDS)
@@ -104,8 +117,8 @@ class Watch:
     def _handle(self, kind: str, found: Json) -> None:
         if kind == "ERROR":
             raise ApiError("watch", self._target.resource, found.get("message", ""), found.get("code"))
-        self._version = found["metadata"]["resourceVersion"]
-        if kind != "BOOKMARK":
+        self._version = version = found["metadata"]["resourceVersion"]
+        if kind != "BOOKMARK" and not self._is_outdated(version):
             self._objects[_key(found)] = self._keep(found)
             if kind == "DELETED":
                 del self._objects[_key(found)]

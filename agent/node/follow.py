@@ -9,14 +9,14 @@ from agent.host.store import FileFormat, Store
 from agent.host.tree import Host
 from agent.kube.api import Api
 from agent.kube.errors import ApiError
-from agent.kube.watch import node_watch
+from agent.kube.watch import Watch, node_watch
 from agent.model.controls import REQUEST_ANNOTATIONS, ControlAnnotations, control_labels
 from agent.model.node import NodeView, Wish
 from agent.state.shared import State
 
 
-async def follow_node(state: State, api: Api, name: str, tried: anyio.Event) -> None:
-    """Watch the Node until cancelled. Set `tried` once the first read has succeeded or failed."""
+def watch_into(state: State, api: Api, name: str, tried: anyio.Event) -> Watch:
+    """Return a watch that keeps `state.node` current. It sets `tried` once the first read is over."""
 
     def on_node(view: NodeView) -> None:
         state.node.set(view)
@@ -26,7 +26,7 @@ async def follow_node(state: State, api: Api, name: str, tried: anyio.Event) -> 
         state.findings.report("kube/watch", [error.finding()] if error else [])
         tried.set()
 
-    await node_watch(api, name, on_node, on_error).run()
+    return node_watch(api, name, on_node, on_error)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from agent.core.reconcile import Backoff, reconcile, until
 from agent.kube.api import JSON_PATCH, Api, Json, Target
 from agent.kube.errors import ApiError
 from agent.kube.patches import Key, Patch, heartbeat_patch, keys_of, next_patch, part_of
-from agent.kube.watch import view_of
+from agent.kube.watch import Watch
 from agent.model import problems
 from agent.model.findings import Finding
 from agent.model.node import READY_CONDITION, NodeView
@@ -52,9 +52,10 @@ def seconds_since(stamp: str | None) -> float:
 class NodeWriter:
     """Patches the Node until it shows the labels, annotations, conditions and taints that are wished for."""
 
-    def __init__(self, state: State, api: Api) -> None:
+    def __init__(self, state: State, api: Api, watch: Watch) -> None:
         self._state = state
         self._api = api
+        self._watch = watch
         self._retry = Backoff(0.5, 30)
         self._refused = RefusedKeys(api)
         self._next_heartbeat: float | None = None
@@ -98,8 +99,8 @@ class NodeWriter:
         self._retry.reset()
         self._recent.append((anyio.current_time(), wishes, _subject(patch)))
         if not await self._sees_newer(node):
-            # The watch is dead or forbidden. With the old view, the agent would repeat the patch.
-            self._state.node.set(view_of(answer))
+            # The watch is slow, dead or forbidden. With the old view, the agent would repeat the patch.
+            self._watch.catch_up(answer)
 
     async def _sees_newer(self, node: NodeView) -> bool:
         return await until(lambda: self._state.node.current is not node, _ECHO_SECONDS)

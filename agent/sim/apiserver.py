@@ -5,6 +5,7 @@ import json
 import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from operator import itemgetter
 from pathlib import Path
 from typing import Self, TypeVar
@@ -218,6 +219,10 @@ class StandInApiServer:
         self.dra.feed.end_watches()
         self.daemon_sets.end_watches()
         self.domains.end_watches()
+
+    def watches_lagging(self) -> AbstractContextManager[None]:
+        """Send the Node's watches nothing until the block ends, as a server whose cache is behind."""
+        return self._feed.lagging()
 
     def bookmark(self) -> str:
         """Advance the resource version, as writes to other objects do, and send each watch a bookmark."""

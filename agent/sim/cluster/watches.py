@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import anyio
 from aiohttp import web
@@ -22,6 +22,8 @@ class WatchFeed:
         self.watches: list[asyncio.Queue[Json | None]] = []
         self._events: list[Json] = []
         self._changed = changed
+        self._is_current = asyncio.Event()
+        self._is_current.set()
 
     def publish(self, kind: str, found: Json) -> Json:
         """Send a change to the watches, and return the object with its new resource version."""
@@ -35,6 +37,14 @@ class WatchFeed:
         self.version += 1
         self._broadcast({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(self.version)}}})
         return str(self.version)
+
+    @contextmanager
+    def lagging(self) -> Iterator[None]:
+        self._is_current = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._is_current.set()
 
     def end_watches(self) -> None:
         self._broadcast(None)
@@ -62,6 +72,7 @@ class WatchFeed:
             seconds = int(http.query.get("timeoutSeconds", 3600))
             with suppress(ConnectionResetError), anyio.move_on_after(seconds):  # The client may disconnect.
                 while event := await queue.get():
+                    await self._is_current.wait()
                     if event["type"] not in ("BOOKMARK", "ERROR"):
                         event = event | {"object": view(event["object"])}
                     if event["object"]:

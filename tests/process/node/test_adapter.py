@@ -15,7 +15,7 @@ from agent.model.claims import Schedulable
 from agent.model.inventory import DriverState, Snapshot
 from agent.model.node import Condition, Event, Subject, Wish
 from agent.node.events import EventSender
-from agent.node.follow import follow_node
+from agent.node.follow import watch_into
 from agent.node.status import DRIVER_LABEL, NodeStatus
 from agent.node.writer import NodeWriter
 from agent.settings.core import Settings
@@ -36,9 +36,10 @@ async def start(api, monkeypatch, tmp_path):
 
     def run(name=api.name, *, status=False):
         state = State(Settings())
+        watch = watch_into(state, client, name, anyio.Event())
         services = (
-            follow_node(state, client, name, anyio.Event()),
-            NodeWriter(state, client).run(),
+            watch.run(),
+            NodeWriter(state, client, watch).run(),
             EventSender(state, client).run(),
             *([NodeStatus(state, Host(tmp_path)).run()] if status else []),
         )
@@ -108,6 +109,22 @@ async def test_without_a_watch_each_write_is_still_made_once(api, start, monkeyp
     await api.reports("Serving")
     assert [write.resource for write in api.writes] == ["nodes", "nodes/status"]
     assert "`watch` on `nodes`" in (await finding(state, "rbac-missing")).message
+
+
+async def test_a_watch_that_lags_brings_no_consumed_request_back(api, start, monkeypatch):
+    monkeypatch.setattr("agent.node.writer._ECHO_SECONDS", 0.01)
+    api.set_annotations({KEY: "do it"})
+    state, seen = start(), []
+    await api.until(lambda: api.open_watches)
+    with api.watches_lagging():
+        api.set_labels({"theirs": "1"})
+        state.wishes.wish("test", Wish(consumed_annotations={KEY: "do it"}))
+        assert await until(lambda: KEY not in state.node.current.annotations, 30)
+        state.wishes.wish("test", Wish())
+        state.node.feeds(lambda: seen.append(state.node.current.annotations.get(KEY)))
+    api.set_annotations({KEY: "again"})
+    assert await until(lambda: state.node.current.annotations.get(KEY) == "again", 30)
+    assert seen == ["again"]
 
 
 async def test_a_refused_condition_does_not_hold_up_a_label(api, start, monkeypatch):
