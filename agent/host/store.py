@@ -83,7 +83,9 @@ class Store(Generic[T]):
     def load(self) -> T | None:
         """Return None if there is no file, or a damaged one, which is set aside. Raises UnreadableError."""
         value = self._load_own()
-        if value is None and self._copy and (value := self._copy.load()) is not None:
+        if self._copy and value is not None:
+            self._copy.save(value)  # a reboot has removed it
+        elif self._copy and (value := self._copy.load()) is not None:
             self._enqueue(value)
         return value
 

@@ -109,7 +109,7 @@ class StoredRepairs:
     cleared_by: str | None = None
 
 
-REPAIRS_FILE = FileFormat("repair.json", StoredRepairs, write_ahead=True)
+REPAIRS_FILE = FileFormat("repair.json", StoredRepairs, write_ahead=True, has_copy=True)
 
 
 class Records(Cell[StoredRepairs]):

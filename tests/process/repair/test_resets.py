@@ -155,6 +155,9 @@ async def test_a_fault_that_keeps_returning_ends_in_replace_with_serial_and_hist
             "reset for xid-119, repaired"
         ] * 2
     node.reboot()
+    async with watched(node, **settings) as (_, agent):
+        await says(agent, "gpu-needs-replacement", "after 2 resets within a day")
+    node.path("/var/lib/gpu-node-agent/repair.json").write_text("{")
     async with watched(node, **settings) as (kubelet, agent):
         assert first_list(node, kubelet) == {0}
         await api.reports("GpuNeedsReplacement", "GPUHealthy")
