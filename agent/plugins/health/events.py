@@ -88,8 +88,6 @@ class EventHandler:
         self.poll_needed = Trigger()
         """Fires when something has happened that the next reading will say more about."""
         self._context, self._tracker, self._reporter = context, tracker, reporter
-        # By PCI address and code, the Xids of GPUs that are not listed yet, perhaps because they hang.
-        self._early_xids: dict[tuple[str, int], Xid] = {}
 
     def handle_events(self, events: Iterable[dict[str, Any]]) -> None:
         self._tracker.set_load_id(read_load_id(self._context.host))
@@ -110,26 +108,31 @@ class EventHandler:
     def handle_records(self, records: Iterable[tuple[int, str]], *, past: bool) -> bool:
         """Handle records of the kernel log, and return True if any was a new line about a GPU."""
         self._tracker.set_load_id(read_load_id(self._context.host))
+        self.handle_early_xids()  # first, since one of these records may tell of their GPU's reset
         before = self._tracker.log_position
         for sequence, text in records:
             if sequence > self._tracker.log_position and (line := parse_line(text)):
                 self._tracker.log_position = sequence
-                self._handle_line(line, past=past)
+                self._handle_line(line, text, past=past)
         return self._tracker.log_position != before
 
     def handle_early_xids(self) -> None:
         """Handle the Xids that were logged before their GPU was in the inventory."""
+        early = self._tracker.early_xids
+        if early:
+            self._tracker.set_load_id(read_load_id(self._context.host))
         for gpu in self._context.inventory.gpus:
-            for key in [key for key in self._early_xids if key[0] == gpu.bus_id]:
-                self._handle_xid(gpu, self._early_xids.pop(key), "log", past=True)
+            for key in [key for key in early if key[0] == gpu.bus_id]:
+                if isinstance(error := parse_line(early.pop(key)), Xid):
+                    self._handle_xid(gpu, error, "log", past=True)
 
-    def _handle_line(self, line: Xid | OffTheBus | Sxid | Reset, *, past: bool) -> None:
+    def _handle_line(self, line: Xid | OffTheBus | Sxid | Reset, text: str, *, past: bool) -> None:
         gpus = (*self._context.inventory.gpus, *self._context.inventory.absent)
         if isinstance(line, Reset):
             self._tracker.record_reset(line.uuid)
             self.counter.end_pairs(line.uuid)
             if all(gpu.uuid != line.uuid for gpu in gpus):
-                self._early_xids.clear()
+                self._tracker.early_xids.clear()
             self.poll_needed.fire()
         elif isinstance(line, Sxid):
             self._handle_sxid(line, past=past)
@@ -139,7 +142,7 @@ class EventHandler:
             else:
                 self._handle_xid(gpu, line, "log", past=past)
         elif isinstance(line, Xid):
-            self._early_xids[line.bus_id, line.code] = line
+            self._tracker.early_xids[line.bus_id, line.code] = text
 
     def _handle_xid(self, gpu: Gpu, error: Xid, source: XidSource, *, past: bool = False) -> None:
         policy = self._context.settings.policy(xid(error.code))

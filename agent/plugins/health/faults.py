@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from agent.plugin.host import DriverLoadId, StoredLoadId
 from agent.plugins.health.counters import Counters, were_reset
+from agent.plugins.health.lines import Xid, parse_line
 from agent.plugins.health.policy import Policy, Remedy, Signals, Verdict
 from agent.plugins.health.reading import Reading, asks_for_reset
 from agent.plugins.health.stored import StoredFault, StoredFaults
@@ -56,6 +57,12 @@ class FaultTracker:
         self.load_id = DriverLoadId(stored.boot_id)
         self.log_position = stored.log_position
         """The sequence number of the last kernel log record that was handled."""
+        self.early_xids = {
+            (xid.bus_id, xid.code): line
+            for line in stored.early_xids
+            if isinstance(xid := parse_line(line), Xid)
+        }
+        """By PCI address and code, the logged Xids of GPUs that are not listed yet, as when they hang."""
         self._counters = dict(stored.counters)
         self._older_than_poll: set[_DeviceAndSignal] = set()
         self._withdrawals = dict(stored.strikes)
@@ -74,12 +81,14 @@ class FaultTracker:
             dict(self._withdrawals),
             since_boot=True,
             counters=dict(self._counters) if self.awaits_reset() else {},
+            early_xids=tuple(self.early_xids.values()),
         )
 
     def set_load_id(self, load_id: DriverLoadId) -> None:
         """Record the current boot and module load. A new boot has a new kernel log."""
         if load_id.boot_id != self.load_id.boot_id:
             self.log_position = -1
+            self.early_xids.clear()
         self.load_id = load_id
 
     def withdrawn(self) -> set[str]:

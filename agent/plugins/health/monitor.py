@@ -125,9 +125,11 @@ class HealthMonitor:
         if self._first_poll_done.is_set() or not will_poll_soon:
             self._report()
         await anyio.sleep(_BATCH_SECONDS)
-        # A storm changes only the position in the log, and a poll only the counters. Those can wait.
+        # A storm changes only what the log can tell again, and a poll only the counters. Those can wait.
         stored, saved = self._to_stored(), self._saved
-        has_changed = replace(stored, log_position=saved.log_position, counters=saved.counters) != saved
+        has_changed = saved != replace(
+            stored, log_position=saved.log_position, early_xids=saved.early_xids, counters=saved.counters
+        )
         if has_changed or monotonic() - self._saved_at > _SAVE_POSITION_SECONDS:
             self._saved, self._saved_at = stored, monotonic()
             self._store.save(stored)

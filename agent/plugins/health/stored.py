@@ -44,6 +44,8 @@ class StoredFaults:
     dismissed: frozenset[str] = frozenset()
     """The UUIDs of absent GPUs that are not missed, and the PCI addresses of those with no name."""
     node_name: str | None = None
+    early_xids: tuple[str, ...] = ()
+    """The lines of this boot's kernel log that are about a GPU which has not been listed yet."""
 
     def dismissed_on(self, node_name: str | None, snapshot: Snapshot) -> frozenset[str]:
         """Return the absent GPUs that are not missed. A CPU node may have a GPU node's cloned disk."""

@@ -56,18 +56,28 @@ async def test_faults_hold_from_the_first_list_after_a_crash_until_each_has_had_
         await kubelet.offered(3)
 
 
-async def test_a_gpu_that_is_listed_late_brings_along_what_the_kernel_logged_of_it(node, watched):
+@pytest.mark.parametrize("meanwhile", ["nothing", "restart", "reset", "reboot"])
+async def test_a_gpu_that_is_listed_late_brings_along_what_the_kernel_logged_of_it(node, watched, meanwhile):
     for index in (1, 2):
         node.fail("nvmlDeviceGetUUID", "UNKNOWN", index)
     node.xid(2, 119)
     node.reset_gpu(2, marker=True)
     node.xid(1, 119)
+    if meanwhile != "nothing":
+        async with watched(node) as (kubelet, _):
+            await kubelet.offered(2)
+    if meanwhile == "reset":
+        node.clear_faults()
+        node.reset_gpu(1, marker=True)
+    if meanwhile == "reboot":
+        node.reboot()
+    faulty = set() if meanwhile in ("reset", "reboot") else {1}
     async with watched(node) as (kubelet, agent):
         node.clear_faults()
         node.path("/dev").touch()  # prompts the agent's next look at the node
-        await kubelet.offered(3)
-        await stand(node, agent, (1, "xid-119"))
-        assert ever_withdrawn(node, kubelet) == {1}
+        await kubelet.offered(4 - len(faulty))
+        await stand(node, agent, *((index, "xid-119") for index in faulty))
+        assert ever_withdrawn(node, kubelet) == faulty
 
 
 async def test_a_new_driver_shows_a_reset_by_no_longer_asking_for_one(make_node, api, watched):
