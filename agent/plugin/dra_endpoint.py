@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 
 from agent.core.reconcile import Backoff, Cell, until
+from agent.kube.api import Json
 from agent.kubelet.dra import ClaimError, Registration
 from agent.kubelet.sockets import serve
 from agent.model import problems
@@ -102,6 +103,12 @@ async def until_pods_have_ended(context: Context[Any], claims: Callable[[], Iter
         for claim in list(claims()):
             if await context.ledger.is_running(claim):
                 last_used = anyio.current_time()
+
+
+async def is_abandoned(context: Context[Any], claim: Claim, document: Json | None) -> bool:
+    """Say whether no pod has the claim, by its `document` from the API server and by the node itself."""
+    is_reserved = ((document or {}).get("status") or {}).get("reservedFor")
+    return not (is_reserved or await context.ledger.is_running(claim))
 
 
 async def require_ended(context: Context[Any], subject: Subject, claims: Iterable[Claim]) -> None:

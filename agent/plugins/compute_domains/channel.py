@@ -17,7 +17,7 @@ from agent.plugin.domains import (
     imex_domains_on_host,
     service_state,
 )
-from agent.plugin.dra import ClaimError, ClaimReader, Prepared, require_ended
+from agent.plugin.dra import ClaimError, ClaimReader, Prepared, is_abandoned, require_ended
 from agent.plugin.injection import cdi_directory, cdi_objection, is_agents_claim_spec
 from agent.plugin.kube import ApiError, Json
 from agent.plugin.loops import Cell, untracked
@@ -121,9 +121,7 @@ class Channel:
             document = await self._reader.claim(Subject(claim.namespace, claim.name, claim.uid))
         except ApiError as error:
             raise RetryLaterError(after=error.retry_after) from None
-        if ((document or {}).get("status") or {}).get("reservedFor"):
-            return False
-        return not await self._context.ledger.is_running(claim.as_claim())
+        return await is_abandoned(self._context, claim.as_claim(), document)
 
     async def _admit(self, subject: Subject) -> ChannelClaim:
         try:

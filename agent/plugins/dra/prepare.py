@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from agent.plugin import Context, Finding, Severity, until
-from agent.plugin.dra import ClaimError, ClaimReader, Prepared
+from agent.plugin.dra import ClaimError, ClaimReader, Prepared, is_abandoned
 from agent.plugin.kube import ApiError, Json
 from agent.plugin.model import DRA_DRIVER, Claim, GpuApi, Subject, client_name, problems
 from agent.plugin.settings import DraSettings
@@ -73,9 +73,7 @@ class Preparer(Unpreparer):
         """Say whether nobody will ever ask for the claim to be unprepared. Raises ApiError."""
         document = await self._reader.claim(Subject(claim.namespace, claim.name, claim.uid))
         is_allocated = document and has_same_devices(claim, results_here(document, self._reader.node))
-        if document and is_allocated and document["status"].get("reservedFor"):
-            return False
-        return not await self._context.ledger.is_running(claim)
+        return await is_abandoned(self._context, claim, document if is_allocated else None)
 
     async def _prepare_again(self, claim: Claim) -> Sequence[Prepared]:
         """Set up a prepared claim again, since its MIG instance or its MPS daemon may have gone."""
