@@ -6,9 +6,9 @@ from math import inf
 
 import anyio
 
-from agent.core.reconcile import next_round, reconcile, untracked
+from agent.core.reconcile import next_round, reconcile, until, untracked
 from agent.gpus.claims import ClaimStore, claim_allocations
-from agent.gpus.sources import PodStates, Sources, is_ours, uid_of
+from agent.gpus.sources import PodStates, Sources, is_ours, is_static, uid_of
 from agent.gpus.stored import ALLOCATIONS, StoredAllocation
 from agent.host.store import Store
 from agent.host.tree import Host
@@ -32,12 +32,16 @@ _KEPT_SECONDS = 1
 _SETTLE_SECONDS = 0.2
 # A child that is stuck in the kernel must not hold up a pod for ever.
 _CHECK_EXIT_SECONDS = 10
+# The default grace period, and a little more. The kubelet admits no other pod meanwhile.
+_STATIC_POD_SECONDS = 35
 
 
 class HolderTracker:
     """Keeps `state.holders` current, and refreshes it on request."""
 
     def __init__(self, state: State, host: Host, nvml: Nvml, *, read_only: bool = False) -> None:
+        self.is_behind = False
+        """Whether an Allocate call has been answered that `state.holders` does not show yet."""
         self._state = state
         self._sources = Sources(state, host, nvml)
         self._nvml = nvml
@@ -60,6 +64,7 @@ class HolderTracker:
             del self._recent[next(iter(self._recent))]
         self._recent.pop(allocation := Allocation(resource, ids), None)
         self._recent[allocation] = now
+        self.is_behind = True
 
     async def end_checks(self, uuids: Collection[str]) -> None:
         """End the CUDA checks in these devices' memory. Count their new holder first, so none starts."""
@@ -105,6 +110,19 @@ class HolderTracker:
         if running - self._forgotten:
             self._forgotten |= running
             self._state.holders.set(replace(self._state.holders.current, forgotten=self._forgotten_ids()))
+
+    async def wait_for_static_pods(self, ids: Collection[str]) -> None:
+        """Wait for static pods that the kubelet has given up to let go of these IDs.
+
+        An edit of a manifest makes a new pod at once, and nothing would replace that if it were refused.
+        """
+
+        def is_held() -> bool:
+            still_held = self._state.holders.current.forgotten.intersection(ids)
+            return any(is_static(each) and not each.ids.isdisjoint(still_held) for each in self._forgotten)
+
+        if self._forgotten:
+            await until(lambda: not is_held(), _STATIC_POD_SECONDS)
 
     async def is_running(self, claim: Claim) -> bool:
         """Say whether a pod may still use the claim. The API server forgets a force-deleted pod too early."""
@@ -189,6 +207,7 @@ class HolderTracker:
             gpus = self._state.inventory.current.gpus
             ours = sorted((with_companions(allocation, gpus) for allocation in allocations), key=repr)
             holders = Holders(tuple(ours), tuple(running), (*unreadable, *unasked), self._forgotten_ids())
+            self.is_behind = False
             self._state.holders.set(holders)
             return holders
 

@@ -1,6 +1,7 @@
 """Reads what the kubelet, the container runtime and NVML each know of who holds a GPU."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -134,6 +135,11 @@ def uid_of(allocation: Allocation) -> str:
     return (allocation.pod and allocation.pod.uid) or ""
 
 
+def is_static(allocation: Allocation) -> bool:
+    """Say whether the pod comes from a manifest on the node. Its UID is then a digest of that."""
+    return re.fullmatch(r"[0-9a-f]{32}", uid_of(allocation)) is not None
+
+
 class PodStates:
     """Judges pods by what the kubelet and the runtime last said, which `update` takes in."""
 
@@ -144,6 +150,8 @@ class PodStates:
         self._ended_names: set[Subject] = set()
         self._each_pod_has_a_sandbox = self._some_pod_has_no_directory = False
         self._have_started: set[str] = set()
+        self._names: dict[str, Subject] = {}
+        self._unlisted: set[str] = set()
 
     def update(
         self, listed: Iterable[Allocation], sandboxes: Mapping[str, Sandbox], recorded: set[Allocation]
@@ -157,6 +165,10 @@ class PodStates:
         self._stopped_since = {uid: self._stopped_since.get(uid, now) for uid in stopped}
         coming_back = {names[uid] for uid in stopped if self._is_between_sandboxes(uid)}
         self._ended_names = {names[uid] for uid in stopped} - coming_back - running
+        # A pod's name outlasts its sandbox here, so that the kubelet's list can still be asked for it.
+        known = self._names | names
+        self._unlisted = {uid for uid in known if known[uid] not in pods} if pods and sandboxes else set()
+        self._names = {uid: known[uid] for uid in known if uid in names or self._sources.has_directory(uid)}
         # The kubelet lists pods by name, and their directories go by UID, so only the numbers compare.
         starting = len(pods - set(names.values())) if sandboxes else 0
         self._each_pod_has_a_sandbox = bool(pods and sandboxes) and not starting
@@ -182,7 +194,8 @@ class PodStates:
             if (lost := self._sources.has_lost_its_volumes(uid)) is not None:
                 return not lost
             # The kubelet may remove an ended pod's sandbox before its directory.
-            return not (self._each_pod_has_a_sandbox and self._sources.has_had_containers(uid))
+            is_unlisted = uid in self._unlisted or self._each_pod_has_a_sandbox
+            return not (is_unlisted and self._sources.has_had_containers(uid))
         # Only the checkpoint has an init container's devices, and the pod's directory can be slow to come.
         may_start = self._some_pod_has_no_directory and uid not in self._have_started
         return recorded and (has_directory is None or may_start)

@@ -11,6 +11,7 @@ from tests.e2e.harness.release import NAMESPACE
 from tests.e2e.harness.waiting import eventually
 from tests.e2e.harness.workload import Workload, container
 
+GPU, STATIC = "nvidia.com/gpu", "/run/static-pods"
 PAUSE = "nvidia.com/gpu.deploy.device-plugin"
 CONFIG = "nvidia.com/device-plugin.config"
 RENAMED = {"version": "v1", "resources": {"gpus": [{"pattern": "*", "name": "nvidia.com/other"}]}}
@@ -100,3 +101,30 @@ def test_a_force_deleted_pods_gpu_waits_for_its_end_and_a_completed_pods_does_no
     eventually("its volumes to go", lambda: node.glob(f"{volumes}/*") and not node.glob(f"{volumes}/*/*"))
     node.label(f"{CONFIG}=renamed")
     node.await_allocatable(1, "nvidia.com/other")
+
+
+def test_an_edited_static_pod_gets_its_gpu_once_its_predecessor_has_ended(node, sim, release):
+    sim.create("--gpus=1")
+    agent = release.install()
+    node.await_allocatable(1)
+
+    def run_edition(edition):
+        # It ignores SIGTERM, and so keeps the GPU for its whole grace period.
+        main = container("main", command=["sleep", "infinity"], env={"EDITION": edition}, limits={GPU: 1})
+        spec = {"containers": [main], "terminationGracePeriodSeconds": 4}
+        manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static"}, "spec": spec}
+        node.run("tee", f"{STATIC}/.draft", stdin=json.dumps(manifest))
+        node.run("mv", f"{STATIC}/.draft", f"{STATIC}/pod")
+
+        def phase():
+            mirror = node.get("pod", f"static-{NAME}")
+            return mirror["spec"]["containers"][0]["env"][0]["value"] == edition and mirror["status"]["phase"]
+
+        eventually(f"edition {edition} to run", phase, lambda seen: seen == "Running")
+        eventually("the agent to know the holder", lambda: "static" in agent.cli("status"))
+
+    try:
+        run_edition("1")
+        run_edition("2")
+    finally:
+        node.sh(f"rm -f {STATIC}/pod")

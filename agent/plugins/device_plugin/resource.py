@@ -93,6 +93,7 @@ class Resource:
     async def allocate(self, ids: Sequence[str]) -> Grant:
         ids = KubeletIds(self._context.inventory.gpus).ours(ids)
         await self._withhold_still_held(ids)
+        await self._context.ledger.wait_for_static_pods(ids)
         by_id = self._offers_by_id()
         if unknown := [id_ for id_ in ids if id_ not in by_id]:
             raise RefusedError(
@@ -196,8 +197,9 @@ class Resource:
             return self._context.offers is not seen and not is_taken
 
         while await until(has_news):
-            # An ID turns healthy for its holder's sake only if that pod is still there.
-            if self._context.offers.kept.get(self.name, frozenset()) - self._listed_healthy:
+            # An ID stays healthy for a pod that has only just got it, and turns so for none that has ended.
+            returning = self._context.offers.kept.get(self.name, frozenset()) - self._listed_healthy
+            if returning or self._context.ledger.is_behind:
                 with anyio.move_on_after(_HOLDERS_SECONDS):
                     await self._context.ledger.refresh(processes=False)
                 if not has_news():

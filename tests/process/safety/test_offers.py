@@ -1,6 +1,8 @@
 """Only what a pod can use is on offer, and withholding never harms the pod that has the GPU."""
 
 import shutil
+import socket
+from contextlib import chdir
 
 import pytest
 from grpclib.exceptions import GRPCError
@@ -127,6 +129,33 @@ async def test_the_end_of_a_fault_brings_no_id_back_for_a_pod_that_has_ended(
     api.set_annotations({CLEAR_FAULTS: "all"})
     await kubelet.until(kubelet.healthy)
     assert ever_healthy_in(kubelet.resources[GPU].lists[seen]) == set(running.ids)
+
+
+async def test_an_id_that_was_only_just_allocated_stays_healthy_through_a_pause(
+    node, kubelet, api, configs, start
+):
+    configs.put(default={"version": "v1"})
+    await start()
+    given, *_ = await kubelet.offered(4)
+    seen = len(kubelet.resources[GPU].lists)
+    await kubelet.allocate([given])  # the kubelet has yet to write that down
+    api.set_labels({f"{DEPLOY}device-plugin": "false"})
+    await kubelet.until(lambda: kubelet.resources[GPU].lists[seen:])
+    assert ever_healthy_in(kubelet.resources[GPU].lists[seen]) == {given}
+
+
+async def test_a_fault_is_listed_while_the_kubelet_does_not_tell_its_pods(node, kubelet, configs, start):
+    configs.put(default={"version": "v1"})
+    await start()
+    given, *_ = await kubelet.offered(4)
+    path = node.path("/var/lib/kubelet/pod-resources/kubelet.sock")
+    path.unlink()
+    with socket.socket(socket.AF_UNIX) as silent, chdir(path.parent):
+        silent.bind(path.name)
+        silent.listen()
+        await kubelet.allocate([given])
+        node.xid(3, 48)
+        assert await kubelet.offered(3) == [gpu.uuid for gpu in node.gpus[:3]]
 
 
 async def test_a_held_id_stays_healthy_though_its_gpus_former_name_is_forgotten(
@@ -271,6 +300,23 @@ async def test_a_pod_that_has_run_and_has_no_sandbox_holds_unless_it_is_known_to
         await start()
         await kubelet.until(lambda: GPU in kubelet.resources and kubelet.resources[GPU].lists)
         assert ever_healthy(kubelet, GPU) == {*other.ids, *(() if case == "ended" else pod.ids)}
+
+
+async def test_an_ended_pod_whose_sandbox_was_seen_holds_nothing_while_another_starts(
+    node, kubelet, configs, start
+):
+    configs.put(default={"version": "v1"})
+    async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=(sandboxes := [])):
+        agent = await start()
+        await kubelet.offered(4)
+        pod, other = await kubelet.admit(1, pod="ended"), await kubelet.admit(1, pod="other")
+        sandboxes += sandbox(pod, ready=True), sandbox(other, ready=True)
+        await kubelet.admit(1, pod="starting")
+        await holders(agent, "pod default/ended", "pod default/other", "pod default/starting")
+        node.write({f"/var/lib/kubelet/pods/{pod.uid}/containers/main/0a1b2c3d": ""})
+        del sandboxes[0]
+        kubelet.force_delete(pod)  # which leaves its directory
+        await holders(agent, "pod default/other", "pod default/starting")
 
 
 async def test_of_two_runtimes_the_one_that_runs_pods_is_asked_about_them(node, start):
