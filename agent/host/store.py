@@ -53,7 +53,7 @@ class FileFormat(Generic[T]):
     may_bar: bool = True
     """No GPU is on offer while the file is unreadable."""
     write_ahead: bool = False
-    """It records steps before they are taken, so what did not reach the disk must not count."""
+    """It records steps before they are taken, so a write that the disk refuses has no fallback."""
     has_copy: bool = False
     """A copy in /run stands in until the reboot, if the file is damaged or gone."""
 

@@ -142,7 +142,7 @@ class EventHandler:
             else:
                 self._handle_xid(gpu, line, "log", past=past)
         elif isinstance(line, Xid):
-            self._tracker.early_xids[line.bus_id, line.code] = text
+            self._tracker.add_early_xid(line, text)
 
     def _handle_xid(self, gpu: Gpu, error: Xid, source: XidSource, *, past: bool = False) -> None:
         policy = self._context.settings.policy(xid(error.code))

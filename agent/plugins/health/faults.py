@@ -63,6 +63,7 @@ class FaultTracker:
             if isinstance(xid := parse_line(line), Xid)
         }
         """By PCI address and code, the logged Xids of GPUs that are not listed yet, as when they hang."""
+        self._early_epoch = stored.early_epoch.restore()
         self._counters = dict(stored.counters)
         self._older_than_poll: set[_DeviceAndSignal] = set()
         self._withdrawals = dict(stored.strikes)
@@ -82,14 +83,19 @@ class FaultTracker:
             since_boot=True,
             counters=dict(self._counters) if self.awaits_reset() else {},
             early_xids=tuple(self.early_xids.values()),
+            early_epoch=StoredLoadId.of(self._early_epoch),
         )
 
     def set_load_id(self, load_id: DriverLoadId) -> None:
         """Record the current boot and module load. A new boot has a new kernel log."""
         if load_id.boot_id != self.load_id.boot_id:
             self.log_position = -1
+        if load_id.reloaded_since(self._early_epoch):
             self.early_xids.clear()
         self.load_id = load_id
+
+    def add_early_xid(self, xid: Xid, line: str) -> None:
+        self.early_xids[xid.bus_id, xid.code], self._early_epoch = line, self.load_id
 
     def withdrawn(self) -> set[str]:
         """Return the devices that a fault takes off offer."""

@@ -45,7 +45,8 @@ class StoredFaults:
     """The UUIDs of absent GPUs that are not missed, and the PCI addresses of those with no name."""
     node_name: str | None = None
     early_xids: tuple[str, ...] = ()
-    """The lines of this boot's kernel log that are about a GPU which has not been listed yet."""
+    """The kernel log's lines about GPUs that are not listed yet. They count until `early_epoch` is over."""
+    early_epoch: StoredLoadId = field(default_factory=StoredLoadId)
 
     def dismissed_on(self, node_name: str | None, snapshot: Snapshot) -> frozenset[str]:
         """Return the absent GPUs that are not missed. A CPU node may have a GPU node's cloned disk."""

@@ -56,7 +56,7 @@ async def test_faults_hold_from_the_first_list_after_a_crash_until_each_has_had_
         await kubelet.offered(3)
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "restart", "reset", "reboot"])
+@pytest.mark.parametrize("meanwhile", ["nothing", "restart", "reset", "reload", "reboot"])
 async def test_a_gpu_that_is_listed_late_brings_along_what_the_kernel_logged_of_it(node, watched, meanwhile):
     for index in (1, 2):
         node.fail("nvmlDeviceGetUUID", "UNKNOWN", index)
@@ -69,9 +69,12 @@ async def test_a_gpu_that_is_listed_late_brings_along_what_the_kernel_logged_of_
     if meanwhile == "reset":
         node.clear_faults()
         node.reset_gpu(1, marker=True)
+    if meanwhile == "reload":
+        node.load_module()
+        node.path("/dev/kmsg").write_text("")  # the log has lost the line that tells of it
     if meanwhile == "reboot":
         node.reboot()
-    faulty = set() if meanwhile in ("reset", "reboot") else {1}
+    faulty = {1} if meanwhile in ("nothing", "restart") else set()
     async with watched(node) as (kubelet, agent):
         node.clear_faults()
         node.path("/dev").touch()  # prompts the agent's next look at the node
