@@ -105,7 +105,8 @@ class Situation:
 
     def obstacles(self) -> list[str]:
         """Return the faults that must end before a check can run."""
-        return [each.code for each in self._findings() if each.withdraws and each.code not in FAILED_CHECKS]
+        harmless = (*FAILED_CHECKS, problems.RULE_UNFIT.code)
+        return [each.code for each in self._findings() if each.withdraws and each.code not in harmless]
 
     def _known(self) -> list[Gpu]:
         snapshot = self._context.inventory

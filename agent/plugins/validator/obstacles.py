@@ -26,6 +26,16 @@ _NO_OBSTACLE = {
         problems.GPU_NEEDS_REPLACEMENT,  # an operator may still reset it, and then wants to know
     )
 }
+# These can last for days, and say nothing against the GPU. A repair keeps its slot until the checks are over.
+_NO_OBSTACLE_AFTER_REPAIR = _NO_OBSTACLE | {
+    problem.code
+    for problem in (
+        problems.MIG_CHANGING,  # the change itself ends a check, which then starts anew
+        problems.NODE_REBOOTING,
+        problems.RULE_UNFIT,
+        problems.VFIO_CHANGING,
+    )
+}
 Tolerance = Callable[[Finding], bool]
 """Says whether a check may run in spite of a finding that withholds its device."""
 
@@ -68,8 +78,7 @@ def withheld_by_others(context: Context[ValidatorSettings], *devices: str | None
         if finding.withholds and finding.api is None and finding.device in devices
     ]
     is_repaired = any(finding.code == problems.GPU_CHECKING.code for finding in found)
-    # A move to VFIO waits for the checks that follow a repair.
-    harmless = _NO_OBSTACLE | {problems.VFIO_CHANGING.code} if is_repaired else _NO_OBSTACLE
+    harmless = _NO_OBSTACLE_AFTER_REPAIR if is_repaired else _NO_OBSTACLE
     return [finding for finding in found if finding.code not in harmless]
 
 

@@ -1,5 +1,6 @@
 """A faulty GPU is reset once it is idle and the node has a slot, and each failure ends with a reason."""
 
+import json
 import signal
 from itertools import takewhile
 
@@ -17,7 +18,7 @@ from tests.process.health.looks import (
     stand,
     told,
 )
-from tests.process.repair.looks import ON, says
+from tests.process.repair.looks import ON, pod, says
 
 RESET_CALL = "gpuSimResetGpu"
 
@@ -281,6 +282,35 @@ async def test_a_repaired_gpu_gets_its_checks_in_spite_of_a_mig_config(make_node
             lambda: told(api, "Node", "GPURepaired") or told(api, "Node", "RepairFailed")
         )
         assert event["reason"] == "RepairFailed", event["message"]
+
+
+@pytest.mark.parametrize("code", ["mig-changing", "node-rebooting", "rule-unfit"])
+async def test_what_withholds_a_sound_gpu_holds_up_neither_its_checks_nor_the_slot(
+    make_node, api, watched, tmp_path, code
+):
+    stand_in_for_capability_nodes(node := make_node(model="h100", gpus=2, mig={0: ["3g.40gb"] * 2}))
+    overlapping = [
+        {"name": "nvidia.com/mig-7g.80gb", "replicas": 2, "devices": [term]}
+        for term in (0, node.gpus[0].uuid)
+    ]
+    document = {"version": "v1", "sharing": {"timeSlicing": {"resources": overlapping}}}
+    (config := tmp_path / "config.yaml").write_text(json.dumps(document))
+    settings = ON | {"VALIDATOR__CUDA": "true", "REPAIR__REBOOT": "true"}
+    async with watched(node, {"CONFIG_FILE": str(config)}, **settings) as (kubelet, agent):
+        await kubelet.offered(1)
+        if code != "rule-unfit":
+            await kubelet.admit(1, pod="stays")
+            api.put_pod(pod("stays"))
+        if code == "node-rebooting":
+            node.xid(1, 110)
+        else:
+            api.set_labels({"nvidia.com/mig.config": "all-7g.80gb"})
+        await says(agent, code)
+        node.xid(0, 119)
+        [event] = await api.until(lambda: told(api, "Node", "GPURepaired"))
+        assert "passed its checks" in event["message"]
+        await api.until(lambda: not any("reset" in name for name in api.slots))
+        await says(agent, code)
 
 
 async def test_an_xid_after_the_agents_own_reset_is_a_new_error(node, api, watched):
