@@ -97,6 +97,8 @@ class HealthMonitor:
     async def _poll(self) -> float:
         """Read every GPU, report the result, and return the seconds until the next poll."""
         context = self._context
+        # A new worker asks for this poll while NVML is still closed, and hears no events until it has had it.
+        await until(lambda: not context.nvml.is_closed.current)
         self._handler.handle_early_xids()
         resets = self._resets_recorded
         with context.state.watchdog.step("reading the GPUs' health"):

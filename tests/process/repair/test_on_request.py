@@ -105,3 +105,19 @@ async def test_a_reset_on_request_of_a_gpu_that_must_be_replaced_ends(node, api,
         assert not [line for line in agent.lines if "No check ran" in line]
         await says(agent, "gpu-needs-replacement")
         assert node.gpus[0].uuid not in kubelet.healthy()
+
+
+async def test_events_are_heard_again_after_a_change_that_closed_nvml_in_vain(make_node, api, watched):
+    node = make_node(gpus=2)
+    node.add_unit("nvidia-dcgm.service", holds_gpus=True)
+    async with watched(node, HEALTH__INTERVAL=3600) as (kubelet, agent):
+        await kubelet.offered(2)
+        api.set_annotations({RESET: "1"})
+        await api.until(lambda: told(api, "Node", "RepairFailed"))
+
+        def is_heard(report):
+            node.xid(0, 48, via="event")
+            return "xid-48" in str(report["findings"])
+
+        await agent.status(is_heard)
+        assert await kubelet.offered(1) == [node.gpus[1].uuid]
