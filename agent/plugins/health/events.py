@@ -108,7 +108,7 @@ class EventHandler:
     def handle_records(self, records: Iterable[tuple[int, str]], *, past: bool) -> bool:
         """Handle records of the kernel log, and return True if any was a new line about a GPU."""
         self._tracker.set_load_id(read_load_id(self._context.host))
-        self.handle_early_xids()  # first, since one of these records may tell of their GPU's reset
+        self._take_early_xids()  # first, since one of these records may tell of their GPU's reset
         before = self._tracker.log_position
         for sequence, text in records:
             if sequence > self._tracker.log_position and (line := parse_line(text)):
@@ -118,13 +118,14 @@ class EventHandler:
 
     def handle_early_xids(self) -> None:
         """Handle the Xids that were logged before their GPU was in the inventory."""
-        early = self._tracker.early_xids
-        if early:
+        if self._tracker.early_xids.lines:
             self._tracker.set_load_id(read_load_id(self._context.host))
+            self._take_early_xids()
+
+    def _take_early_xids(self) -> None:
         for gpu in self._context.inventory.gpus:
-            for key in [key for key in early if key[0] == gpu.bus_id]:
-                if isinstance(error := parse_line(early.pop(key)), Xid):
-                    self._handle_xid(gpu, error, "log", past=True)
+            for error in self._tracker.early_xids.take(gpu.bus_id):
+                self._handle_xid(gpu, error, "log", past=True)
 
     def _handle_line(self, line: Xid | OffTheBus | Sxid | Reset, text: str, *, past: bool) -> None:
         gpus = (*self._context.inventory.gpus, *self._context.inventory.absent)
@@ -142,7 +143,7 @@ class EventHandler:
             else:
                 self._handle_xid(gpu, line, "log", past=past)
         elif isinstance(line, Xid):
-            self._tracker.add_early_xid(line, text)
+            self._tracker.early_xids.add(line, text, self._tracker.load_id)
 
     def _handle_xid(self, gpu: Gpu, error: Xid, source: XidSource, *, past: bool = False) -> None:
         policy = self._context.settings.policy(xid(error.code))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from agent.plugin.host import DriverLoadId, StoredLoadId
 from agent.plugins.health.counters import Counters, were_reset
-from agent.plugins.health.lines import Xid, parse_line
+from agent.plugins.health.early import EarlyXids
 from agent.plugins.health.policy import Policy, Remedy, Signals, Verdict
 from agent.plugins.health.reading import Reading, asks_for_reset
 from agent.plugins.health.stored import StoredFault, StoredFaults
@@ -57,13 +57,7 @@ class FaultTracker:
         self.load_id = DriverLoadId(stored.boot_id)
         self.log_position = stored.log_position
         """The sequence number of the last kernel log record that was handled."""
-        self.early_xids = {
-            (xid.bus_id, xid.code): line
-            for line in stored.early_xids
-            if isinstance(xid := parse_line(line), Xid)
-        }
-        """By PCI address and code, the logged Xids of GPUs that are not listed yet, as when they hang."""
-        self._early_epoch = stored.early_epoch.restore()
+        self.early_xids = EarlyXids(stored.early_xids, stored.early_epoch.restore())
         self._counters = dict(stored.counters)
         self._older_than_poll: set[_DeviceAndSignal] = set()
         self._withdrawals = dict(stored.strikes)
@@ -82,20 +76,17 @@ class FaultTracker:
             dict(self._withdrawals),
             since_boot=True,
             counters=dict(self._counters) if self.awaits_reset() else {},
-            early_xids=tuple(self.early_xids.values()),
-            early_epoch=StoredLoadId.of(self._early_epoch),
+            early_xids=self.early_xids.lines,
+            early_epoch=StoredLoadId.of(self.early_xids.load_id),
         )
 
     def set_load_id(self, load_id: DriverLoadId) -> None:
         """Record the current boot and module load. A new boot has a new kernel log."""
         if load_id.boot_id != self.load_id.boot_id:
             self.log_position = -1
-        if load_id.reloaded_since(self._early_epoch):
+        if load_id.reloaded_since(self.early_xids.load_id):
             self.early_xids.clear()
         self.load_id = load_id
-
-    def add_early_xid(self, xid: Xid, line: str) -> None:
-        self.early_xids[xid.bus_id, xid.code], self._early_epoch = line, self.load_id
 
     def withdrawn(self) -> set[str]:
         """Return the devices that a fault takes off offer."""
