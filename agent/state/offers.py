@@ -207,8 +207,7 @@ def with_held(offers: Offers, holders: Holders) -> Offers:
 
 def _is_fault(finding: Finding) -> bool:
     """Say whether the finding means that the device itself is broken."""
-    of_the_config = (problems.RULE_UNFIT, problems.MIG_NOT_OFFERED, problems.VFIO_REFUSED)
-    return finding.withdraws and all(finding.code != problem.code for problem in of_the_config)
+    return finding.withdraws and finding.code not in problems.OF_THE_CONFIG
 
 
 def all_devices(gpus: Iterable[Gpu]) -> Iterator[tuple[Gpu, Gpu | MigDevice]]:

@@ -11,3 +11,6 @@ from agent.model.problems.tuning import *
 from agent.model.problems.upgrade import *
 from agent.model.problems.validation import *
 from agent.model.problems.vfio import *
+
+OF_THE_CONFIG = frozenset(problem.code for problem in (RULE_UNFIT, MIG_NOT_OFFERED, VFIO_REFUSED))  # noqa: F405
+"""The errors that withhold a device, and yet say nothing against it."""

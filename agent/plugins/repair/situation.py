@@ -105,7 +105,7 @@ class Situation:
 
     def obstacles(self) -> list[str]:
         """Return the faults that must end before a check can run."""
-        harmless = (*FAILED_CHECKS, problems.RULE_UNFIT.code)
+        harmless = (*FAILED_CHECKS, *problems.OF_THE_CONFIG)
         return [each.code for each in self._findings() if each.withdraws and each.code not in harmless]
 
     def _known(self) -> list[Gpu]:

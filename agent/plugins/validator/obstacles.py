@@ -27,14 +27,12 @@ _NO_OBSTACLE = {
     )
 }
 # These can last for days, and say nothing against the GPU. A repair keeps its slot until the checks are over.
-_NO_OBSTACLE_AFTER_REPAIR = _NO_OBSTACLE | {
-    problem.code
-    for problem in (
-        problems.MIG_CHANGING,  # the change itself ends a check, which then starts anew
-        problems.NODE_REBOOTING,
-        problems.RULE_UNFIT,
-        problems.VFIO_CHANGING,
-    )
+_NO_OBSTACLE_AFTER_REPAIR = {
+    *_NO_OBSTACLE,
+    *problems.OF_THE_CONFIG,
+    problems.MIG_CHANGING.code,  # the change itself ends a check, which then starts anew
+    problems.NODE_REBOOTING.code,
+    problems.VFIO_CHANGING.code,
 }
 Tolerance = Callable[[Finding], bool]
 """Says whether a check may run in spite of a finding that withholds its device."""

@@ -284,7 +284,7 @@ async def test_a_repaired_gpu_gets_its_checks_in_spite_of_a_mig_config(make_node
         assert event["reason"] == "RepairFailed", event["message"]
 
 
-@pytest.mark.parametrize("code", ["mig-changing", "node-rebooting", "rule-unfit"])
+@pytest.mark.parametrize("code", ["mig-changing", "node-rebooting", "rule-unfit", "mig-not-offered"])
 async def test_what_withholds_a_sound_gpu_holds_up_neither_its_checks_nor_the_slot(
     make_node, api, watched, tmp_path, code
 ):
@@ -294,16 +294,18 @@ async def test_what_withholds_a_sound_gpu_holds_up_neither_its_checks_nor_the_sl
         for term in (0, node.gpus[0].uuid)
     ]
     document = {"version": "v1", "sharing": {"timeSlicing": {"resources": overlapping}}}
+    if code == "mig-not-offered":
+        document = {"version": "v1", "flags": {"migStrategy": "none"}}
     (config := tmp_path / "config.yaml").write_text(json.dumps(document))
     settings = ON | {"VALIDATOR__CUDA": "true", "REPAIR__REBOOT": "true"}
     async with watched(node, {"CONFIG_FILE": str(config)}, **settings) as (kubelet, agent):
         await kubelet.offered(1)
-        if code != "rule-unfit":
+        if code in ("mig-changing", "node-rebooting"):
             await kubelet.admit(1, pod="stays")
             api.put_pod(pod("stays"))
         if code == "node-rebooting":
             node.xid(1, 110)
-        else:
+        elif code != "mig-not-offered":
             api.set_labels({"nvidia.com/mig.config": "all-7g.80gb"})
         await says(agent, code)
         node.xid(0, 119)
