@@ -119,7 +119,7 @@ class HolderTracker:
 
         def is_held() -> bool:
             still_held = self._state.holders.current.forgotten.intersection(ids)
-            return any(is_static(each) and not each.ids.isdisjoint(still_held) for each in self._forgotten)
+            return any(is_static(uid_of(each)) and each.ids & still_held for each in self._forgotten)
 
         if self._forgotten:
             await until(lambda: not is_held(), _STATIC_POD_SECONDS)
@@ -138,6 +138,16 @@ class HolderTracker:
     async def running_pods(self, claim: Claim) -> list[Subject]:
         """Return the claim's pods that the runtime says are still running."""
         return _ready_pods(claim, await self._sources.sandboxes([]))
+
+    async def pods_besides(self, uids: Collection[str]) -> list[str]:
+        """Describe the other pods that may still run here, with GPUs or not. Static pods are left out."""
+        unreadable: list[Unreadable] = []
+        # A pod that is starting has its GPUs before it has a sandbox.
+        pods = [each.pod for each in (await self.refresh(processes=False)).allocations if each.pod]
+        pods += [box.pod for box in (await self._sources.sandboxes(unreadable)).values() if box.ready]
+        others = {pod.uid: pod for pod in pods if pod.uid and not (pod.uid in uids or is_static(pod.uid))}
+        names = [f"{pod.namespace}/{pod.name}" if pod.name else uid for uid, pod in others.items()]
+        return names + ["any pod, since the container runtime does not answer" for _ in unreadable]
 
     async def run(self) -> None:
         state = self._state

@@ -135,9 +135,9 @@ def uid_of(allocation: Allocation) -> str:
     return (allocation.pod and allocation.pod.uid) or ""
 
 
-def is_static(allocation: Allocation) -> bool:
+def is_static(uid: str) -> bool:
     """Say whether the pod comes from a manifest on the node. Its UID is then a digest of that."""
-    return re.fullmatch(r"[0-9a-f]{32}", uid_of(allocation)) is not None
+    return re.fullmatch(r"[0-9a-f]{32}", uid) is not None
 
 
 class PodStates:

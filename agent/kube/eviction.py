@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from time import monotonic, time
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent.kube.api import Api, Json, Target
 from agent.kube.errors import ApiError
@@ -11,7 +11,8 @@ from agent.model.node import Subject
 from agent.model.taints import tolerates
 
 _AGAIN_SECONDS = 5
-_STUCK_SECONDS = 300
+# A process that hangs in the driver cannot be killed, and only a reboot ends it.
+STUCK_SECONDS = 300
 
 
 class Evictions:
@@ -46,19 +47,24 @@ class Evictions:
         return "Evicting."
 
 
-async def pods_to_drain(api: Api, node: str, taint: Mapping[str, Any]) -> dict[Subject, bool]:
-    """Return the node's running pods, and whether each tolerates the taint. Raises ApiError.
+class NodePods(NamedTuple):
+    uids: set[str]
+    """Those of all the pods that the API server has for the node."""
+    to_drain: dict[Subject, bool]
+    """Whether each tolerates the taint. Not DaemonSets' pods, static ones, or those that are stuck."""
 
-    DaemonSets' pods and static ones are left out, since they stay. So is a pod long past its grace period:
-    a process that hangs in the driver cannot be killed, and only a reboot ends it.
-    """
-    found, pods = await api.call("list", Target("pods"), fieldSelector=f"spec.nodeName={node}"), {}
+
+async def list_node_pods(api: Api, node: str, taint: Mapping[str, Any]) -> NodePods:
+    """Raises ApiError."""
+    found = await api.call("list", Target("pods"), fieldSelector=f"spec.nodeName={node}")
+    pods = NodePods(set(), {})
     for pod in found.get("items") or ():
         metadata, has_ended = pod["metadata"], pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
         stays = any(owner["kind"] in ("DaemonSet", "Node") for owner in metadata.get("ownerReferences") or ())
         due = metadata.get("deletionTimestamp")
-        is_stuck = due and time() - datetime.fromisoformat(due).timestamp() > _STUCK_SECONDS
+        is_stuck = due and time() - datetime.fromisoformat(due).timestamp() > STUCK_SECONDS
+        pods.uids.add(metadata.get("uid"))
         if not (stays or has_ended or is_stuck):
             subject = Subject(metadata["namespace"], metadata["name"], metadata.get("uid"))
-            pods[subject] = tolerates(pod["spec"], taint)
+            pods.to_drain[subject] = tolerates(pod["spec"], taint)
     return pods

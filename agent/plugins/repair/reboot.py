@@ -5,24 +5,21 @@ from dataclasses import replace
 
 from agent.plugin import ChangeError, Context, Wish, off_loop, reconcile
 from agent.plugin.host import read_load_id, systemctl
-from agent.plugin.kube import ApiError, Evictions, pods_to_drain
 from agent.plugin.loops import Cell
-from agent.plugin.model import PREFIX, Condition, HostPath, Subject, counted, problems
+from agent.plugin.model import Condition, HostPath, problems
 from agent.plugins.repair.budget import Budget
+from agent.plugins.repair.drain import TAINT, NodeDrain
 from agent.plugins.repair.gpu import GpuRepair
 from agent.plugins.repair.ladder import Action
 from agent.plugins.repair.records import Reboot, Records, Result, Step
 from agent.plugins.repair.reporter import Progress
 from agent.plugins.repair.settings import RepairSettings
 
-# A taint does what a cordon does, and cannot be mixed up with somebody else's cordon.
-_TAINT = f"{PREFIX}rebooting"
 _KURED_FILE = HostPath("/run/reboot-required")
 _KURED_TEXT = "gpu-node-agent: a GPU needs a reboot"
 _GKE_LABEL, _EKS_CONDITION = "cloud.google.com/fault-behavior", "AcceleratedHardwareReady"
 _GKE_STATUS = "cloud.google.com/report-and-replace-status"
 _RECHECK_SECONDS = 2
-_PODS_SHOWN = 5
 
 
 class NodeReboot:
@@ -37,11 +34,10 @@ class NodeReboot:
     ) -> None:
         self.progress: Progress | None = None
         self._context, self._records, self._budget, self._repairs = context, records, budget, repairs
-        self._evictions = Evictions(context.api)
+        self._drain = NodeDrain(context)
         self._reservation = context.gpus.reservation()
         self._boot_id = read_load_id(context.host).boot_id
         self._has_asked = False
-        self._first_pods: set[Subject] | None = None
         if (reboot := records.current.reboot) and reboot.boot_id != self._boot_id:
             records.update(reboot=None)
         if records.current.reboot:
@@ -51,7 +47,7 @@ class NodeReboot:
         """Return what the Node must show for the reboot."""
         match self._records.current.reboot:
             case Reboot(means="agent"):
-                return Wish(taints={_TAINT: "true"})
+                return Wish(taints={TAINT: "true"})
             case Reboot(means="gke", is_reported=True):
                 return Wish(kept_labels=frozenset({_GKE_LABEL}))
             case Reboot(means="gke", fault=fault):
@@ -84,7 +80,7 @@ class NodeReboot:
                 self._say("slot", reason)
                 return _RECHECK_SECONDS
             self._records.update(reboot=reboot or Reboot(self._boot_id, means, min(needing.values())))
-            if means == "agent" and (reason := await self._drain()):
+            if means == "agent" and (reason := await self._drain.step()):
                 self._say("eviction" if settings.evict else "pods", reason)
                 return _RECHECK_SECONDS
         gpus = [gpu.uuid for gpu in self._context.inventory.gpus] if means == "agent" else []
@@ -104,25 +100,6 @@ class NodeReboot:
             for uuid, plan in plans.items()
             if plan.action is Action.REBOOT and plan.fault
         }
-
-    async def _drain(self) -> str | None:
-        """Evict the node's pods if that is allowed. Return what is still in the way."""
-        context, node = self._context, self._context.state.node.current
-        taint = node and next((each for each in node.taints if each["key"] == _TAINT), None)
-        if not (node and taint):
-            return f"The Node does not have the taint {_TAINT} yet."
-        try:
-            tolerates = await pods_to_drain(context.api, node.name, taint)
-        except ApiError as error:
-            return error.finding().message
-        first = self._first_pods = set(tolerates) if self._first_pods is None else self._first_pods
-        # An evicted pod's successor comes back if it tolerates the taint, and would be evicted for ever.
-        pods = [pod for pod in tolerates if pod in first or not (tolerates[pod] and context.settings.evict)]
-        if not pods:
-            return None
-        names = ", ".join(f"{pod.namespace}/{pod.name}" for pod in pods[:_PODS_SHOWN])
-        eviction = await self._evictions.evict(pods) if context.settings.evict else "repair.evict is off."
-        return f"{counted(len(pods), 'pod')} must end first, such as {names}. {eviction}"
 
     async def _ask(self, needing: Mapping[str, str], means: str) -> None:
         """Record the attempts, and then ask for the reboot. The cloud is asked through `wish`."""
@@ -176,7 +153,7 @@ class NodeReboot:
                     self._records.cancel(uuid)
             self._records.update(reboot=None)
         self._budget.give_up("node", "reboot")
-        self.progress, self._has_asked, self._first_pods = None, False, None
+        self.progress, self._has_asked, self._drain = None, False, NodeDrain(self._context)
         self._reservation.release()
         self._context.report(topic="reboot")
 

@@ -5,10 +5,12 @@ import signal
 import anyio
 import pytest
 
+from agent.kubelet.wire.cri_pb2 import PodSandbox
 from tests.process.health.looks import CLEAR, EKS, NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, pod, says
 from tests.process.safety.test_not_knowing import needs_mounts
 from tests.process.sharing.support import eventually
+from tests.process.stand_in_runtime import CONTAINERD, runtime
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +50,48 @@ async def test_the_node_is_drained_under_a_slot_rebooted_and_checked(node, api, 
         await api.until(lambda: told(api, "Node", "GPURepaired") and not api.slots and not api.taints)
         await stand(node, agent)
     assert node.systemctl_commands() == [["reboot"]]
+
+
+def sandbox(name, uid=None, *, ready=True):
+    return PodSandbox(pod={"name": name, "namespace": "default", "uid": uid or name}, state=0 if ready else 1)
+
+
+async def test_a_pod_that_the_api_server_has_forgotten_must_end_before_the_reboot(node, api, watched):
+    api.pods[:] = [pod("logs", "DaemonSet")]
+    api.pods[0]["metadata"]["uid"] = "logs"
+    sandboxes = [
+        sandbox("forced"),
+        sandbox("logs"),
+        sandbox("static", "a" * 32),
+        sandbox("done", ready=False),
+    ]
+    async with (
+        runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=sandboxes),
+        watched(node, **ON, REPAIR__REBOOT="true") as (kubelet, agent),
+    ):
+        await kubelet.offered(4)
+        starting = await kubelet.admit(1)
+        node.xid(3, 79)
+        await says(agent, "node-rebooting", "default/forced")
+        sandboxes[0] = sandbox("forced", ready=False)
+        await says(agent, "node-rebooting", f"Deleted pods may still run: default/{starting.pod}.")
+        assert node.systemctl_commands() == []
+        kubelet.end(starting)
+        await agent.status(lambda _: node.systemctl_commands())
+
+
+async def test_a_silent_runtime_is_not_taken_for_an_empty_node(node, api, watched):
+    api.pods[:] = [pod("web")]
+    async with watched(node, **ON, REPAIR__REBOOT="true") as (_, agent):
+        async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4"):
+            node.xid(3, 79)
+            await says(agent, "node-rebooting", "default/web")
+            await agent.status(lambda status: "v2.0.4" in str(status))
+        api.pods.clear()
+        await says(agent, "node-rebooting", "the container runtime does not answer")
+        assert node.systemctl_commands() == []
+        async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4"):
+            await agent.status(lambda _: node.systemctl_commands())
 
 
 async def test_a_gpu_that_reboots_do_not_bring_back_must_be_replaced_and_keeps_the_slot(node, api, watched):
