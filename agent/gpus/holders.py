@@ -141,13 +141,20 @@ class HolderTracker:
 
     async def pods_besides(self, uids: Collection[str]) -> list[str]:
         """Describe the other pods that may still run here, with GPUs or not. Static pods are left out."""
+        # A pod that is starting has its GPUs before it has a sandbox. A claim can outlast its pod.
+        held = (await self.refresh(processes=False)).allocations
+        pods = [each.pod for each in held if not each.claim or self._pods.is_live(each, recorded=False)]
         unreadable: list[Unreadable] = []
-        # A pod that is starting has its GPUs before it has a sandbox.
-        pods = [each.pod for each in (await self.refresh(processes=False)).allocations if each.pod]
         pods += [box.pod for box in (await self._sources.sandboxes(unreadable)).values() if box.ready]
-        others = {pod.uid: pod for pod in pods if pod.uid and not (pod.uid in uids or is_static(pod.uid))}
-        names = [f"{pod.namespace}/{pod.name}" if pod.name else uid for uid, pod in others.items()]
-        return names + ["any pod, since the container runtime does not answer" for _ in unreadable]
+        by_uid = {pod.uid: pod for pod in pods if pod and pod.uid}
+        names = [
+            f"{pod.namespace}/{pod.name}" if pod.name else uid
+            for uid, pod in by_uid.items()
+            if not (uid in uids or is_static(uid))
+        ]
+        if unreadable or self._sources.runtime_has_yet_to_answer():
+            names.append("any pod, since the container runtime does not answer")
+        return names
 
     async def run(self) -> None:
         state = self._state

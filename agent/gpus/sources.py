@@ -24,6 +24,7 @@ from agent.model.paths import HostPath, under
 from agent.nvml.access import Nvml
 from agent.nvml.process import NvmlError
 from agent.nvml.session import blames_no_gpu
+from agent.runtime.probe import SOCKETS
 from agent.state.shared import State
 
 # For a new sandbox to come, where the pod's volumes do not tell whether one will.
@@ -72,6 +73,10 @@ class Sources:
         except CallError as error:
             unreadable.append(Unreadable(f"{runtime.socket} does not answer: {error}"))
             return {}
+
+    def runtime_has_yet_to_answer(self) -> bool:
+        runtime = self._state.runtime.current
+        return not (runtime and runtime.socket) and any(map(self._host.resolve, SOCKETS))
 
     async def processes(self, unreadable: list[Unreadable]) -> list[Process]:
         found: list[Process] = []

@@ -10,6 +10,7 @@ from agent.kube.errors import ApiError
 from agent.model.node import Subject
 from agent.model.taints import tolerates
 
+_MIRROR_OF = "kubernetes.io/config.mirror"
 _AGAIN_SECONDS = 5
 # A process that hangs in the driver cannot be killed, and only a reboot ends it.
 STUCK_SECONDS = 300
@@ -63,7 +64,8 @@ async def list_node_pods(api: Api, node: str, taint: Mapping[str, Any]) -> NodeP
         stays = any(owner["kind"] in ("DaemonSet", "Node") for owner in metadata.get("ownerReferences") or ())
         due = metadata.get("deletionTimestamp")
         is_stuck = due and time() - datetime.fromisoformat(due).timestamp() > STUCK_SECONDS
-        pods.uids.add(metadata.get("uid"))
+        # On the node, a static pod has another UID than its mirror.
+        pods.uids.add((metadata.get("annotations") or {}).get(_MIRROR_OF) or metadata.get("uid"))
         if not (stays or has_ended or is_stuck):
             subject = Subject(metadata["namespace"], metadata["name"], metadata.get("uid"))
             pods.to_drain[subject] = tolerates(pod["spec"], taint)

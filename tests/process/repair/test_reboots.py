@@ -1,6 +1,8 @@
 """What no reset mends has the node drained and rebooted, or handed to somebody who does that."""
 
+import os
 import signal
+import stat
 
 import anyio
 import pytest
@@ -57,14 +59,10 @@ def sandbox(name, uid=None, *, ready=True):
 
 
 async def test_a_pod_that_the_api_server_has_forgotten_must_end_before_the_reboot(node, api, watched):
-    api.pods[:] = [pod("logs", "DaemonSet")]
+    api.pods[:] = [pod("logs", "DaemonSet"), pod("mirrored", "Node")]
     api.pods[0]["metadata"]["uid"] = "logs"
-    sandboxes = [
-        sandbox("forced"),
-        sandbox("logs"),
-        sandbox("static", "a" * 32),
-        sandbox("done", ready=False),
-    ]
+    api.pods[1]["metadata"] |= {"uid": "mirror", "annotations": {"kubernetes.io/config.mirror": "mirrored"}}
+    sandboxes = [sandbox("forced"), sandbox("logs"), sandbox("mirrored"), sandbox("static", "a" * 32)]
     async with (
         runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=sandboxes),
         watched(node, **ON, REPAIR__REBOOT="true") as (kubelet, agent),
@@ -88,6 +86,17 @@ async def test_a_silent_runtime_is_not_taken_for_an_empty_node(node, api, watche
             await says(agent, "node-rebooting", "default/web")
             await agent.status(lambda status: "v2.0.4" in str(status))
         api.pods.clear()
+        await says(agent, "node-rebooting", "the container runtime does not answer")
+        assert node.systemctl_commands() == []
+        async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4"):
+            await agent.status(lambda _: node.systemctl_commands())
+
+
+async def test_a_runtime_that_has_never_answered_is_not_taken_for_an_empty_node(node, watched):
+    node.path(CONTAINERD).parent.mkdir(parents=True, exist_ok=True)
+    os.mknod(node.path(CONTAINERD), stat.S_IFSOCK)
+    async with watched(node, **ON, REPAIR__REBOOT="true") as (_, agent):
+        node.xid(3, 79)
         await says(agent, "node-rebooting", "the container runtime does not answer")
         assert node.systemctl_commands() == []
         async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4"):
