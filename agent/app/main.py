@@ -182,7 +182,7 @@ async def join_cluster(state: State, host: Host, api: Api, start: Start) -> bool
         start("node watch", watch.run)
         requests = await until_readable(state, "requests", partial(RequestFollower, state, host))
         start("requests", requests.run)
-        start("node status", NodeStatus(state, host).run)
+        start("node status", NodeStatus(state, host, api.clock).run)
         start("node summary", SummaryKeeper(state).run)
         start("node writer", NodeWriter(state, api, watch).run)
         start("events", EventSender(state, api).run)

@@ -12,6 +12,7 @@ import orjson
 
 from agent import __version__
 from agent.core.metrics import Registry
+from agent.kube.clock import ServerClock
 from agent.kube.errors import ApiError
 
 Json = dict[str, Any]
@@ -51,6 +52,7 @@ class Api:
     def __init__(self, kubeconfig: str | None, metrics: Registry) -> None:
         self._requests = metrics.counter("gpu_agent_api_requests_total", "Requests to the API server.")
         self.configured = bool(kubeconfig or os.environ.get("KUBERNETES_SERVICE_HOST"))
+        self.clock = ServerClock()
         self._kubeconfig = kubeconfig
         self._transport: Any = None
         self._opening = anyio.Lock()
@@ -107,6 +109,8 @@ class Api:
                 with anyio.fail_after(_SECONDS):
                     response = await transport.send(method, target.path, query, headers, body)
                 status = response.status
+                with suppress(ValueError):
+                    self.clock.set(transport.time_of(response))
             finally:
                 self._requests.add(verb=verb, resource=target.resource, code=status)
             async with response:

@@ -1,8 +1,7 @@
 """Evicts pods, and finds those that a drain would evict."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
-from time import monotonic, time
+from time import monotonic
 from typing import Any, NamedTuple
 
 from agent.kube.api import Api, Json, Target
@@ -62,8 +61,7 @@ async def list_node_pods(api: Api, node: str, taint: Mapping[str, Any]) -> NodeP
     for pod in found.get("items") or ():
         metadata, has_ended = pod["metadata"], pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
         stays = any(owner["kind"] in ("DaemonSet", "Node") for owner in metadata.get("ownerReferences") or ())
-        due = metadata.get("deletionTimestamp")
-        is_stuck = due and time() - datetime.fromisoformat(due).timestamp() > STUCK_SECONDS
+        is_stuck = api.clock.seconds_since(metadata.get("deletionTimestamp")) > STUCK_SECONDS
         # On the node, a static pod has another UID than its mirror.
         pods.uids.add((metadata.get("annotations") or {}).get(_MIRROR_OF) or metadata.get("uid"))
         if not (stays or has_ended or is_stuck):

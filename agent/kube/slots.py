@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
 from random import shuffle
-from time import monotonic, time
+from time import monotonic
 from typing import Literal
 
 from agent.kube.api import Api, Json, Target
@@ -58,7 +58,8 @@ class Slot:
                 return None
             free = [lease for lease in leases if not _holder(lease)] or await self._of_deleted_nodes(leases)
             shuffle(free)  # so that waiting nodes seldom try the same one
-            rested = [lease for lease in free if len(_starts(lease)) < (starts_per_hour or inf)]
+            now = self._api.clock.now()
+            rested = [lease for lease in free if len(_starts(lease, now)) < (starts_per_hour or inf)]
             if await self._take_one(rested, counted=starts_per_hour is not None):
                 self.is_held = True
                 return None
@@ -82,7 +83,8 @@ class Slot:
         for lease in leases:
             annotations = _annotations(lease) | {_PURPOSE: self._purpose}
             if counted:
-                annotations[_STARTS] = " ".join(map(str, [*_starts(lease), int(time())]))
+                now = self._api.clock.now()
+                annotations[_STARTS] = " ".join(map(str, [*_starts(lease, now), int(now)]))
             try:
                 await self._update(lease, {"holderIdentity": self._node}, annotations)
             except ApiError as error:
@@ -143,9 +145,9 @@ def _annotations(lease: Json) -> dict[str, str]:
     return dict(lease["metadata"].get("annotations") or {})
 
 
-def _starts(lease: Json) -> list[int]:
+def _starts(lease: Json, now: float) -> list[int]:
     """Return when the slot was taken in the last hour. A time far ahead comes from a wrong clock."""
     words = _annotations(lease).get(_STARTS, "").split()
     return [
-        int(word) for word in words if word.isdecimal() and len(word) < 12 and abs(time() - int(word)) < _HOUR
+        int(word) for word in words if word.isdecimal() and len(word) < 12 and abs(now - int(word)) < _HOUR
     ]

@@ -8,6 +8,7 @@ layout, which is why its major version is pinned.
 import os
 import socket
 import sys
+from email.utils import parsedate_to_datetime
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
@@ -88,6 +89,11 @@ class Transport:
             for option in _KEEPALIVE:
                 link.get_extra_info("socket").setsockopt(*option)
         return response
+
+    @staticmethod
+    def time_of(response: Any) -> float:
+        """Return when the server answered, by its own clock. Raises ValueError if it does not say."""
+        return parsedate_to_datetime(response.headers.get("Date", "")).timestamp()
 
     async def close(self) -> None:
         for response in list(self._responses):

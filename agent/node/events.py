@@ -9,7 +9,6 @@ from agent.kube.api import MERGE, Api, Json, Target
 from agent.kube.errors import ApiError
 from agent.model.node import Event, NodeView
 from agent.model.text import printable
-from agent.node.writer import timestamp
 from agent.state.shared import State
 
 _BURST, _SECONDS_EACH = 25, 10
@@ -63,7 +62,7 @@ class EventSender:
         return wait
 
     async def _send(self, node: NodeView, event: Event) -> None:
-        body = _body(node, event)
+        body = _body(node, event, self._api.clock.timestamp())
         name, namespace = body["metadata"]["name"], body["metadata"]["namespace"]
         count = self._counts.get(name, 0) + 1
         try:
@@ -86,12 +85,11 @@ class EventSender:
             del self._counts[next(iter(self._counts))]
 
 
-def _body(node: NodeView, event: Event) -> Json:
+def _body(node: NodeView, event: Event, now: str) -> Json:
     about: Json = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
     if pod := event.pod:
         about |= {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
     digest = sha256(repr((about, event.reason, event.message)).encode()).hexdigest()[:16]
-    now = timestamp()
     return {
         "apiVersion": "v1",
         "kind": "Event",

@@ -8,13 +8,13 @@ from agent.host.boot import read_load_id, since_boot
 from agent.host.looks import UnreadableError
 from agent.host.store import FileFormat, Report, Store
 from agent.host.tree import Host
+from agent.kube.clock import ServerClock
 from agent.model import problems
 from agent.model.findings import Finding
 from agent.model.inventory import DriverState
 from agent.model.node import DRIVER_LABEL, READY_CONDITION, Condition, Event, NodeView, Wish, reason_of
 from agent.model.summary import SUMMARY
 from agent.model.text import printable
-from agent.node.writer import seconds_since
 from agent.state.readiness import Readiness, readiness
 from agent.state.shared import State
 
@@ -43,7 +43,8 @@ _NO_EVENT = (
 class NodeStatus:
     """Turns the agent's readiness and findings into wishes for the Node writer, and into Events."""
 
-    def __init__(self, state: State, host: Host) -> None:
+    def __init__(self, state: State, host: Host, clock: ServerClock) -> None:
+        self._clock = clock
         self._state = state
         self._record = WaitRecord(host, state.findings.report)
         self._began = monotonic()
@@ -103,7 +104,7 @@ class NodeStatus:
         """Return how long the node has already been unready under earlier runs of the agent."""
         if not present or present.status is not False or present.reason in _ON_PURPOSE:
             return 0
-        if (waited := self._record.time_waited(present)) is not None:
+        if (waited := self._record.time_waited(self._clock.seconds_since(present.since))) is not None:
             return waited
         # After a reboot, only a deadline that has passed is known.
         return self._state.settings.current.readiness.deadline if present.reason == FAILED else 0
@@ -165,10 +166,10 @@ class WaitRecord:
         else:
             self.unreadable = False
 
-    def time_waited(self, unready: Condition) -> float | None:
+    def time_waited(self, by_the_node: float) -> float | None:
         """Return how long earlier runs of the agent have waited, or None if that was in another boot."""
         if self._stored is None:  # the Node's condition is then the only record
-            return seconds_since(unready.since)
+            return by_the_node
         return max(0, since_boot() - self._stored.began) if self._stored.boot_id == self._boot_id else None
 
     def note(self, waited: float) -> None:

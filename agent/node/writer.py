@@ -3,9 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import anyio
 
@@ -38,17 +36,6 @@ _HEARTBEAT_SECONDS = (240, 300)
 _HEARTBEAT_RETRY_SECONDS = (30, 60)
 
 
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def seconds_since(stamp: str | None) -> float:
-    """Return the age of a condition's timestamp, or 0 if it has no valid one."""
-    with suppress(ValueError, TypeError):
-        return max(0, (datetime.now(UTC) - datetime.fromisoformat(stamp or "")).total_seconds())
-    return 0
-
-
 class NodeWriter:
     """Patches the Node until it shows the labels, annotations, conditions and taints that are wished for."""
 
@@ -68,7 +55,7 @@ class NodeWriter:
     async def _step(self) -> float | None:
         self._refused.expire()
         node, wishes = self._state.node.current, self._state.wishes.current
-        patch = self._due(timestamp())
+        patch = self._due(self._api.clock.timestamp())
         if node is None:
             return None
         if patch is None:
@@ -131,7 +118,7 @@ class NodeWriter:
         if present and any(w.conditions.get(READY_CONDITION) == present for w in wishes.by_owner.values()):
             # The first heartbeat is timed by the Node's last, so that a restart neither adds nor delays one.
             if self._next_heartbeat is None:
-                last = now - seconds_since(present.heard)
+                last = now - self._api.clock.seconds_since(present.heard)
                 self._next_heartbeat = last + random.uniform(*_HEARTBEAT_SECONDS)
             if self._next_heartbeat <= now:
                 await self._send_heartbeat(node, wishes)
@@ -148,7 +135,9 @@ class NodeWriter:
     async def _send_heartbeat(self, node: NodeView, wishes: Wishes) -> None:
         pause, findings = _HEARTBEAT_SECONDS, []
         try:
-            await _send(self._api, node.name, heartbeat_patch(node, wishes.by_owner, timestamp()))
+            await _send(
+                self._api, node.name, heartbeat_patch(node, wishes.by_owner, self._api.clock.timestamp())
+            )
         except ApiError as error:
             pause, findings = _HEARTBEAT_RETRY_SECONDS, [] if error.is_unreachable else [error.finding()]
         self._next_heartbeat = anyio.current_time() + random.uniform(*pause)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
+from agent.kube.clock import ServerClock
 from agent.plugins.repair import drain
 
 
@@ -11,6 +12,7 @@ async def test_a_deleted_pod_has_five_minutes_from_when_the_api_server_lists_no_
     monkeypatch.setattr(drain, "monotonic", lambda: clock.now)
     context = Mock(api=AsyncMock(), ledger=AsyncMock())
     context.state.node.current.taints = [{"key": drain.TAINT, "effect": "NoSchedule"}]
+    context.api.clock = ServerClock()
     context.api.call.return_value = {"items": listed}
     context.ledger.pods_besides.return_value = ["default/unkillable"]
     under_way = drain.NodeDrain(context)

@@ -10,6 +10,7 @@ from agent.core.metrics import Registry
 from agent.core.reconcile import Backoff, until
 from agent.host.tree import Host
 from agent.kube.api import Api
+from agent.kube.clock import ServerClock
 from agent.model import problems
 from agent.model.claims import Schedulable
 from agent.model.inventory import DriverState, Snapshot
@@ -41,7 +42,7 @@ async def start(api, monkeypatch, tmp_path):
             watch.run(),
             NodeWriter(state, client, watch).run(),
             EventSender(state, client).run(),
-            *([NodeStatus(state, Host(tmp_path)).run()] if status else []),
+            *([NodeStatus(state, Host(tmp_path), ServerClock()).run()] if status else []),
         )
         tasks.extend(map(asyncio.create_task, services))
         return state

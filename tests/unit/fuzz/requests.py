@@ -34,7 +34,7 @@ def tuning_value(data, _):
 def slot_starts(data, _):
     """Any agent's token writes this."""
     lease = {"metadata": {"annotations": {slots._STARTS: data.decode(errors="replace")}}}
-    assert all(abs(time() - start) <= 3601 for start in slots._starts(lease))
+    assert all(abs(time() - start) <= 3601 for start in slots._starts(lease, time()))
 
 
 @target("90", "1h30m", "1.5s", "500ms", "0")
