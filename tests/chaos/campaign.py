@@ -14,7 +14,7 @@ from random import Random
 
 from tests.chaos import evidence, scenario, self_check
 from tests.chaos.churn import await_admissions, churn, create_templates, run_pod
-from tests.chaos.clients import NAME, UnreachableError
+from tests.chaos.clients import LEASES, NAME, UnreachableError
 from tests.chaos.faults.driver import reboot
 from tests.chaos.faults.upgrade import install_today, upgrade_from_release
 from tests.chaos.fleet import Fleet
@@ -137,6 +137,9 @@ def _start_afresh(world, after_upgrade):
     world.pass_through()
     world.choose_config(world.intent.config)
     reboot(world, None, wipe=True)
+    # The agent has lost its record of them, and in a dry run it looks at no slot.
+    for slot in slots.held if (slots := world.observer.slots()) else ():
+        world.api.call("PATCH", f"{LEASES}/{slot}", {"spec": {"holderIdentity": None}})
     world.settle()
 
 
