@@ -109,14 +109,14 @@ class Api:
                 with anyio.fail_after(_SECONDS):
                     response = await transport.send(method, target.path, query, headers, body)
                 status = response.status
-                with suppress(ValueError):
-                    self.clock.set(transport.time_of(response))
             finally:
                 self._requests.add(verb=verb, resource=target.resource, code=status)
             async with response:
                 with anyio.fail_after(seconds):
                     if not response.ok:
                         raise await _refusal(verb, target, response)
+                    with suppress(ValueError):  # only now, since a refusal may come from a proxy
+                        self.clock.set(transport.time_of(response))
                     yield response
         except TimeoutError:
             raise ApiError(verb, target.resource, "no answer in time") from None

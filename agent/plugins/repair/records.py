@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from time import time
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -116,7 +115,7 @@ class Records(Cell[StoredRepairs]):
     """Keeps the records, and stores each change."""
 
     def __init__(self, context: Context[RepairSettings]) -> None:
-        self._store = context.store(REPAIRS_FILE)
+        self._store, self._clock = context.store(REPAIRS_FILE), context.api.clock
         self._before: dict[str, GpuRecord] = {}
         super().__init__(self._store.load() or StoredRepairs())
 
@@ -139,7 +138,7 @@ class Records(Cell[StoredRepairs]):
         """Record an attempt, before it is made. One for a fault has a slot."""
         record = self._before[gpu] = self.of(gpu)
         pool, step = ("reset", Step.RESETTING) if action == "reset" else ("node", Step.REBOOTING)
-        attempts = (*record.attempts, Attempt(time(), action, fault, boot_id))[-_MAX_ATTEMPTS:]
+        attempts = (*record.attempts, Attempt(self._clock.now(), action, fault, boot_id))[-_MAX_ATTEMPTS:]
         slots = record.slots | {pool} if fault else record.slots
         self.update_gpu(gpu, attempts=attempts, step=step, slots=slots, unchecked=True)
 

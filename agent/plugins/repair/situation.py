@@ -1,7 +1,6 @@
 """Reads from the agent's shared state what the ladder needs to know about one GPU."""
 
 from collections.abc import Callable
-from time import time
 
 from agent.plugin import Context, Finding, Gpu
 from agent.plugin.gpus import Phase, read_selector, selected
@@ -58,7 +57,7 @@ class Situation:
             return Plan(Action.WAIT if any(each.withdraws for each in self._findings()) else Action.REST)
         if self._context.state.findings.current.first(problems.DRIVER_UPGRADING):
             return Plan(Action.WAIT)  # the new driver may be the cause, and the old one is about to go
-        plan = next_step(fault, record, settings, time())
+        plan = next_step(fault, record, settings, self._context.api.clock.now())
         if plan.action is Action.RESET and not is_ready:
             return Plan(Action.WAIT)
         if plan.action is Action.REBOOT and settings.reboot and not has_systemctl(self._context.host):

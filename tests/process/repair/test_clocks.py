@@ -1,5 +1,6 @@
 """A node whose clock is wrong goes by the API server's in all that it shares with the cluster."""
 
+import json
 from datetime import UTC, datetime
 from time import time
 
@@ -44,8 +45,8 @@ async def test_a_slots_starts_are_counted_and_a_repair_is_dated_rightly(node, ap
         node.xid(1, 119)
         await says(agent, "repair-waits", "taken 2 times within an hour")
     stamps = event["lastTimestamp"], api.condition()["lastHeartbeatTime"]
-    for written in (
-        *map(int, annotations()[STARTS].split()),
-        *(datetime.fromisoformat(s).timestamp() for s in stamps),
-    ):
-        assert began - 60 <= written <= time()
+    times = [datetime.fromisoformat(stamp).timestamp() for stamp in stamps]
+    times += map(int, annotations()[STARTS].split())
+    records = json.loads(node.path("/var/lib/gpu-node-agent/repair.json").read_text())["data"]["gpus"]
+    times.append(records[node.gpus[0].uuid]["attempts"][0]["time"])
+    assert began - 60 <= min(times) <= max(times) <= time()
