@@ -44,6 +44,12 @@ class _Service(RuntimeServiceBase):
         await stream.send_message(wire.ContainerStatusResponse())
 
 
+def sandbox(name, uid=None, *, namespace="default", ready=True):
+    return wire.PodSandbox(
+        pod={"name": name, "namespace": namespace, "uid": uid or name}, state=int(not ready)
+    )
+
+
 def runtime(root, socket, name, version, config=None, sandboxes=(), *, starting=False):
     """Return an async context manager that serves CRI on the node's socket. `starting` fails one call."""
     path = root / socket.lstrip("/")

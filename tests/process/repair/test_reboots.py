@@ -7,12 +7,11 @@ import stat
 import anyio
 import pytest
 
-from agent.kubelet.wire.cri_pb2 import PodSandbox
 from tests.process.health.looks import CLEAR, EKS, NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, pod, says
 from tests.process.safety.test_not_knowing import needs_mounts
 from tests.process.sharing.support import eventually
-from tests.process.stand_in_runtime import CONTAINERD, runtime
+from tests.process.stand_in_runtime import CONTAINERD, runtime, sandbox
 
 
 @pytest.fixture(autouse=True)
@@ -52,10 +51,6 @@ async def test_the_node_is_drained_under_a_slot_rebooted_and_checked(node, api, 
         await api.until(lambda: told(api, "Node", "GPURepaired") and not api.slots and not api.taints)
         await stand(node, agent)
     assert node.systemctl_commands() == [["reboot"]]
-
-
-def sandbox(name, uid=None, *, ready=True):
-    return PodSandbox(pod={"name": name, "namespace": "default", "uid": uid or name}, state=0 if ready else 1)
 
 
 async def test_a_pod_that_the_api_server_has_forgotten_must_end_before_the_reboot(node, api, watched):

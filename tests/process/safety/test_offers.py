@@ -13,7 +13,7 @@ from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess
 from agent.sim.kubelet import GPU, StandInKubelet
 from tests.process.sharing.support import SHARED, ever_healthy, finds, holders, renamed, sharing
-from tests.process.stand_in_runtime import CONTAINERD, runtime
+from tests.process.stand_in_runtime import CONTAINERD, runtime, sandbox
 from tests.process.validator.looks import outcomes
 
 TAINT = {"key": "example.com/starting", "effect": "NoSchedule"}
@@ -223,9 +223,8 @@ async def test_a_force_deleted_pod_keeps_its_gpu_though_its_record_is_damaged(no
             await kubelet.allocate(pod.ids)
 
 
-def sandbox(pod, *, ready):
-    named = {"name": pod.pod, "namespace": pod.namespace, "uid": pod.uid}
-    return cri_pb2.PodSandbox(pod=named, state=0 if ready else 1)
+def sandbox_of(pod, *, ready):
+    return sandbox(pod.pod, pod.uid, namespace=pod.namespace, ready=ready)
 
 
 async def test_a_completed_pod_holds_nothing_though_an_old_kubelet_lists_it(node, kubelet, configs, start):
@@ -236,7 +235,7 @@ async def test_a_completed_pod_holds_nothing_though_an_old_kubelet_lists_it(node
         pod = await kubelet.admit(1)
         token = node.path(f"/var/lib/kubelet/pods/{pod.uid}") / "volumes/kubernetes.io~projected/token"
         token.mkdir(parents=True)
-        sandboxes.append(sandbox(pod, ready=False))
+        sandboxes.append(sandbox_of(pod, ready=False))
         configs.put(default=renamed(2))
         await finds(agent, "handover", "pod default/pod-1")  # with its volumes, it may get a new sandbox
         token.rmdir()
@@ -247,7 +246,7 @@ async def test_an_init_container_holds_its_gpu_however_long_its_pod_takes_to_sta
     node, kubelet, configs, start
 ):
     configs.put(default={"version": "v1"})
-    other = cri_pb2.PodSandbox(pod={"name": "other", "namespace": "default", "uid": "other"})
+    other = sandbox("other")
     async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=[other]):
         agent = await start()
         await kubelet.offered(4)
@@ -264,7 +263,7 @@ async def test_an_init_container_holds_its_gpu_however_long_its_pod_takes_to_sta
 
 async def test_a_pod_that_waits_for_its_sandbox_revives_no_ended_pods_hold(node, kubelet, configs, start):
     configs.put(default={"version": "v1"})
-    other = cri_pb2.PodSandbox(pod={"name": "other", "namespace": "default", "uid": "other"})
+    other = sandbox("other")
     async with runtime(node.root, CONTAINERD, "containerd", "v2.0.4", sandboxes=[other]):
         agent = await start()
         await kubelet.offered(4)
@@ -285,7 +284,7 @@ async def test_a_pod_that_has_run_and_has_no_sandbox_holds_unless_it_is_known_to
         agent = await start()
         await kubelet.offered(4)
         pod, other = await kubelet.admit(1), await kubelet.admit(1)
-        sandboxes.append(sandbox(other, ready=True))
+        sandboxes.append(sandbox_of(other, ready=True))
         await agent.stop()
         if case == "silent kubelet":
             node.path("/var/lib/kubelet/pod-resources/kubelet.sock").unlink()
@@ -310,7 +309,7 @@ async def test_an_ended_pod_whose_sandbox_was_seen_holds_nothing_while_another_s
         agent = await start()
         await kubelet.offered(4)
         pod, other = await kubelet.admit(1, pod="ended"), await kubelet.admit(1, pod="other")
-        sandboxes += sandbox(pod, ready=True), sandbox(other, ready=True)
+        sandboxes += sandbox_of(pod, ready=True), sandbox_of(other, ready=True)
         await kubelet.admit(1, pod="starting")
         await holders(agent, "pod default/ended", "pod default/other", "pod default/starting")
         node.write({f"/var/lib/kubelet/pods/{pod.uid}/containers/main/0a1b2c3d": ""})

@@ -8,7 +8,7 @@ import pytest
 
 from agent.model.controls import UNINSTALL_LABEL
 from agent.sim.driver.mps import kill_daemons
-from tests.process.safety.test_offers import sandbox
+from tests.process.safety.test_offers import sandbox_of
 from tests.process.sharing.support import SHARED, eventually, finds, messages, renamed, sharing
 from tests.process.stand_in_runtime import CONTAINERD, runtime
 
@@ -229,7 +229,7 @@ async def test_an_uninstall_waits_for_a_client_whose_record_changes(node, kubele
         api.set_labels({UNINSTALL_LABEL: "true"})
         report = await finds(agent, "uninstall-waits", f"{client.uid} is a client of MPS")
         for _ in range(4):  # The holder gains and loses its name, and the uninstall may be first to see that.
-            sandboxes[:] = [] if sandboxes else [sandbox(client, ready=True)]
+            sandboxes[:] = [] if sandboxes else [sandbox_of(client, ready=True)]
             said = messages(report, "uninstall-waits")
             report = await agent.status(lambda it, said=said: messages(it, "uninstall-waits") != said)
             assert "is a client of MPS" in messages(report, "uninstall-waits")
