@@ -102,7 +102,9 @@ class HolderTracker:
         sandboxes = await self._sources.sandboxes([])
         if sandboxes:  # a pod that is being admitted has none, and may reuse its init container's devices
             running = {
-                allocation for allocation in held if (box := sandboxes.get(uid_of(allocation))) and box.ready
+                allocation
+                for allocation in held
+                if (box := sandboxes.get(uid_of(allocation))) and box.running
             }
         else:
             left = set(held).difference(self._with_uuids(await self._sources.checkpointed([])))
@@ -132,12 +134,12 @@ class HolderTracker:
         return (
             bool(unreadable)
             or any(allocation.claim == Subject(claim.namespace, claim.name) for allocation in listed)
-            or bool(_ready_pods(claim, sandboxes))
+            or bool(_running_pods(claim, sandboxes))
         )
 
     async def running_pods(self, claim: Claim) -> list[Subject]:
         """Return the claim's pods that the runtime says are still running."""
-        return _ready_pods(claim, await self._sources.sandboxes([]))
+        return _running_pods(claim, await self._sources.sandboxes([]))
 
     async def pods_besides(self, uids: Collection[str]) -> list[str]:
         """Describe the other pods that may still run here, with GPUs or not. Static pods are left out."""
@@ -145,7 +147,7 @@ class HolderTracker:
         held = (await self.refresh(processes=False)).allocations
         pods = [each.pod for each in held if not each.claim or self._pods.is_live(each, recorded=False)]
         unreadable: list[Unreadable] = []
-        pods += [box.pod for box in (await self._sources.sandboxes(unreadable)).values() if box.ready]
+        pods += [box.pod for box in (await self._sources.sandboxes(unreadable)).values() if box.running]
         by_uid = {pod.uid: pod for pod in pods if pod and pod.uid}
         names = [
             f"{pod.namespace}/{pod.name}" if pod.name else uid
@@ -249,7 +251,7 @@ class HolderTracker:
                     self._pods.is_live(Allocation("", frozenset(), pod), recorded=False) for pod in claim.pods
                 )
             }
-        pods = {replace(box.pod, uid=None): box.pod for box in sandboxes.values() if box.ready}
+        pods = {replace(box.pod, uid=None): box.pod for box in sandboxes.values() if box.running}
         allocations = claim_allocations(claims, listed, self._state.inventory.current)
         return [
             replace(allocation, pod=pods.get(allocation.pod, allocation.pod))
@@ -304,5 +306,5 @@ def _merged(listed: list[Allocation], recorded: list[Allocation]) -> list[Alloca
     return [*merged, *by_content.values()]
 
 
-def _ready_pods(claim: Claim, sandboxes: Mapping[str, Sandbox]) -> list[Subject]:
-    return [pod for pod in claim.pods if (sandbox := sandboxes.get(pod.uid or "")) and sandbox.ready]
+def _running_pods(claim: Claim, sandboxes: Mapping[str, Sandbox]) -> list[Subject]:
+    return [pod for pod in claim.pods if (sandbox := sandboxes.get(pod.uid or "")) and sandbox.running]

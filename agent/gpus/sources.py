@@ -164,9 +164,9 @@ class PodStates:
         now, self._sandboxes = anyio.current_time(), sandboxes
         pods = {allocation.pod for allocation in listed}
         names = {uid: replace(sandbox.pod, uid=None) for uid, sandbox in sandboxes.items()}
-        running = {names[uid] for uid, sandbox in sandboxes.items() if sandbox.ready}
+        running = {names[uid] for uid, sandbox in sandboxes.items() if sandbox.running}
         # Kubelets before 1.34 also list the pods that have ended.
-        stopped = {uid for uid in names if names[uid] in pods and not sandboxes[uid].ready}
+        stopped = {uid for uid in names if names[uid] in pods and not sandboxes[uid].running}
         self._stopped_since = {uid: self._stopped_since.get(uid, now) for uid in stopped}
         coming_back = {names[uid] for uid in stopped if self._is_between_sandboxes(uid)}
         self._ended_names = {names[uid] for uid in stopped} - coming_back - running
@@ -191,7 +191,7 @@ class PodStates:
         uid = uid_of(allocation)
         if uid in self._sandboxes:
             self._have_started.add(uid)
-            return self._sandboxes[uid].ready or (recorded and self._is_between_sandboxes(uid))
+            return self._sandboxes[uid].running or (recorded and self._is_between_sandboxes(uid))
         # It has not started yet, or the runtime does not say. Its directory lasts until it is cleaned up.
         has_directory = self._sources.has_directory(uid)
         if has_directory:

@@ -13,6 +13,8 @@ from agent.model.node import Subject
 from agent.model.paths import ContainerPath, HostPath
 
 _SECONDS = 3
+_SANDBOX_READY, _CONTAINER_RUNNING = 0, 1
+_POD_UID, _NAME = "io.kubernetes.pod.uid", "io.kubernetes.container.name"
 
 
 class RuntimeInfo(NamedTuple):
@@ -37,19 +39,23 @@ async def describe_runtime(socket: Path) -> RuntimeInfo:
 
 class Sandbox(NamedTuple):
     pod: Subject
-    ready: bool
-    """A sandbox stays ready until the pod's last container has ended, however the pod was deleted."""
+    running: bool
+    """It is ready, or one of its containers has outlived it. That holds however the pod was deleted."""
 
 
 async def list_sandboxes(socket: Path) -> dict[str, Sandbox]:
     """Return each pod's sandbox, by the pod's UID. Raises CallError."""
     async with connect(socket, _SECONDS) as channel:
-        listing = await RuntimeServiceStub(channel).ListPodSandbox(wire.ListPodSandboxRequest())
-    # A pod keeps the sandboxes of its earlier starts, so the ready one must come last.
-    return {
-        found.pod.uid: Sandbox(Subject(found.pod.namespace, found.pod.name, found.pod.uid), found.state == 0)
-        for found in sorted(listing.sandboxes, key=lambda found: found.state, reverse=True)
-    }
+        runtime = RuntimeServiceStub(channel)
+        # A pod keeps the sandboxes of its earlier starts.
+        sandboxes = (await runtime.ListPodSandbox(wire.ListPodSandboxRequest())).sandboxes
+        pods = {it.pod.uid: Subject(it.pod.namespace, it.pod.name, it.pod.uid) for it in sandboxes}
+        running = {it.pod.uid for it in sandboxes if it.state == _SANDBOX_READY}
+        if pods.keys() - running:
+            request = wire.ListContainersRequest()
+            request.filter.state.state = _CONTAINER_RUNNING
+            running |= {it.labels[_POD_UID] for it in (await runtime.ListContainers(request)).containers}
+    return {uid: Sandbox(pod, uid in running) for uid, pod in pods.items()}
 
 
 class PodContainer(NamedTuple):
@@ -61,8 +67,7 @@ async def list_containers(socket: Path) -> dict[str, PodContainer]:
     """Return each container's pod and name, by the container's ID. Raises CallError."""
     async with connect(socket, _SECONDS) as channel:
         listing = await RuntimeServiceStub(channel).ListContainers(wire.ListContainersRequest())
-    uid, name = "io.kubernetes.pod.uid", "io.kubernetes.container.name"
-    return {found.id: PodContainer(found.labels[uid], found.labels[name]) for found in listing.containers}
+    return {it.id: PodContainer(it.labels[_POD_UID], it.labels[_NAME]) for it in listing.containers}
 
 
 async def container_mounts(socket: Path, id_: str) -> list[Mount]:

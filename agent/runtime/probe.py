@@ -62,7 +62,7 @@ async def _ask_all(host: Host) -> tuple[dict[HostPath, _Answer], bool]:
         with suppress(CallError):  # Docker's containerd, for one, does not speak CRI
             runtime = _from_answer(host, socket, await describe_runtime(host.local(socket)))
             sandboxes = await list_sandboxes(host.local(socket)) if len(sockets) > 1 else {}
-            answers[socket] = _Answer(runtime, any(sandbox.ready for sandbox in sandboxes.values()))
+            answers[socket] = _Answer(runtime, any(sandbox.running for sandbox in sandboxes.values()))
     return answers, len(answers) == len(sockets)
 
 

@@ -13,11 +13,26 @@ from tests.e2e.harness.workload import UNPRIVILEGED, Workload
 
 GPU, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
 LABEL, EXCLUDE = "nvidia.com/device-plugin.config", "gpu-node-agent/exclude"
+# It ignores SIGTERM, and ends when told through /dev/shm.
+HOLDER = {
+    "image": "localhost/workload:lab",
+    "command": ["sh", "-c", "until [ -e /dev/shm/end ]; do sleep 0.2; done"],
+    "securityContext": UNPRIVILEGED,
+    "resources": {"limits": {GPU: 1}},
+}
 
 
 def sharing(replicas, mode="timeSlicing", **rule):
     rules = [{"name": GPU, "replicas": replicas, **rule}]
     return {"version": "v1", "sharing": {mode: {"renameByDefault": True, "resources": rules}}}
+
+
+def delete_by_force_with_grace(node, pod):
+    """Deleted by force straight away, it would be killed within seconds. This way it keeps its grace."""
+    node.kubectl("delete", "pod", pod.name, "--wait=false")
+    killing = f"--field-selector=reason=Killing,involvedObject.name={pod.name}"
+    eventually("the kubelet to stop it", lambda: node.get("events", killing)["items"])
+    node.kubectl("delete", "pod", pod.name, "--force")
 
 
 @pytest.fixture
@@ -104,23 +119,39 @@ def test_ten_pods_share_one_gpu_and_no_change_of_config_disturbs_them(node, sim,
     node.await_capacity(4, SHARED)
 
 
+def test_a_deleted_pod_keeps_its_gpu_while_a_container_outlives_its_sandbox(node, sim, release, choose):
+    sim.create("--gpus=2")
+    agent = release.install(config={"map": {"default": "", "shared": sharing(2)}})
+    pod = Workload.create(node, 1, containers=[HOLDER | {"name": "main"}], terminationGracePeriodSeconds=600)
+    pod.await_running()
+    pid = pod.pid()
+    delete_by_force_with_grace(node, pod)
+    ctr = ("ctr", "-n", "k8s.io")
+    chosen = f'labels."io.kubernetes.pod.name"=={pod.name},labels."io.cri-containerd.kind"==sandbox'
+    sandbox = node.run(*ctr, "containers", "list", "--quiet", chosen).strip()
+    node.run(*ctr, "tasks", "kill", "--signal", "KILL", sandbox)
+    eventually("the sandbox to end", lambda: sandbox not in node.run(*ctr, "tasks", "list", "--quiet"))
+    try:
+        agent.kill()  # so that all it knows is newer than that
+        agent.await_running(restarts=1)
+        choose("shared")
+        assert eventually("the free GPU's replicas", lambda: node.allocatable(SHARED)) == 2
+        assert f"held by pod default/{pod.name}" in str(agent.status()["findings"])
+    finally:
+        node.run("kill", "-KILL", pid)
+    node.await_allocatable(4, SHARED)
+
+
 def test_a_gpu_held_whole_is_shared_only_once_its_holder_ends(
     usual_status_period, node, sim, release, choose
 ):
     sim.create("--gpus=4")
     agent = release.install(config={"map": {"default": "", "shared": sharing(2)}})
     node.await_allocatable(4)
-    # It ignores SIGTERM, and ends when told through /dev/shm.
-    holder = {
-        "image": "localhost/workload:lab",
-        "command": ["sh", "-c", "until [ -e /dev/shm/end ]; do sleep 0.2; done"],
-        "securityContext": UNPRIVILEGED,
-        "resources": {"limits": {GPU: 1}},
-    }
-    plain = Workload.create(node, 1, containers=[holder | {"name": "main"}], restartPolicy="Never")
-    init = Workload.create(node, 0, initContainers=[holder | {"name": "init"}])
+    plain = Workload.create(node, 1, containers=[HOLDER | {"name": "main"}], restartPolicy="Never")
+    init = Workload.create(node, 0, initContainers=[HOLDER | {"name": "init"}])
     forced = Workload.create(
-        node, 1, containers=[holder | {"name": "main"}], terminationGracePeriodSeconds=600
+        node, 1, containers=[HOLDER | {"name": "main"}], terminationGracePeriodSeconds=600
     )
     plain.await_running()
     forced.await_running()
@@ -128,15 +159,7 @@ def test_a_gpu_held_whole_is_shared_only_once_its_holder_ends(
         "the init container to run", lambda: node.kubectl("exec", init.name, "-c", "init", "--", "true") == ""
     )
     forced_pid = forced.pid()
-    # Deleted by force straight away, it would be killed within seconds. This way it keeps its 600 s.
-    node.kubectl("delete", "pod", forced.name, "--wait=false")
-    eventually(
-        "the kubelet to stop it",
-        lambda: node.get("events", f"--field-selector=reason=Killing,involvedObject.name={forced.name}")[
-            "items"
-        ],
-    )
-    node.kubectl("delete", "pod", forced.name, "--force")
+    delete_by_force_with_grace(node, forced)
 
     def await_holders(*pods):
         def waited_for():

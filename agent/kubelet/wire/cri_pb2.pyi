@@ -66,8 +66,20 @@ class PodSandboxMetadata(_message.Message):
     def __init__(self, name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class ListContainersRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("filter",)
+    class State(_message.Message):
+        __slots__ = ("state",)
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        state: int
+        def __init__(self, state: _Optional[int] = ...) -> None: ...
+    class Filter(_message.Message):
+        __slots__ = ("state",)
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        state: ListContainersRequest.State
+        def __init__(self, state: _Optional[_Union[ListContainersRequest.State, _Mapping]] = ...) -> None: ...
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    filter: ListContainersRequest.Filter
+    def __init__(self, filter: _Optional[_Union[ListContainersRequest.Filter, _Mapping]] = ...) -> None: ...
 
 class ListContainersResponse(_message.Message):
     __slots__ = ("containers",)
