@@ -104,7 +104,9 @@ class NodeStatus:
         """Return how long the node has already been unready under earlier runs of the agent."""
         if not present or present.status is not False or present.reason in _ON_PURPOSE:
             return 0
-        if (waited := self._record.time_waited(self._clock.seconds_since(present.since))) is not None:
+        if self._record.is_empty:  # the Node's condition is then the only record
+            return self._clock.seconds_since(present.since)
+        if (waited := self._record.time_waited()) is not None:
             return waited
         # After a reboot, only a deadline that has passed is known.
         return self._state.settings.current.readiness.deadline if present.reason == FAILED else 0
@@ -166,11 +168,14 @@ class WaitRecord:
         else:
             self.unreadable = False
 
-    def time_waited(self, by_the_node: float) -> float | None:
-        """Return how long earlier runs of the agent have waited, or None if that was in another boot."""
-        if self._stored is None:  # the Node's condition is then the only record
-            return by_the_node
-        return max(0, since_boot() - self._stored.began) if self._stored.boot_id == self._boot_id else None
+    @property
+    def is_empty(self) -> bool:
+        return self._stored is None
+
+    def time_waited(self) -> float | None:
+        """Return how long earlier runs of the agent have waited, or None unless that was in this boot."""
+        stored = self._stored
+        return max(0, since_boot() - stored.began) if stored and stored.boot_id == self._boot_id else None
 
     def note(self, waited: float) -> None:
         wait, stored = StoredWait(self._boot_id, since_boot() - waited), self._stored

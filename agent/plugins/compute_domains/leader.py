@@ -81,7 +81,8 @@ class Election:
         # A leader renews three times in a term. Whoever sees it late looks again as the term ends, but
         # watches for half a term in any case, since the clocks may differ.
         term = min(spec.get("leaseDurationSeconds") or term, _MAX_PAUSE_SECONDS)
-        age, watched = _age(spec.get("renewTime")), monotonic() - self._seen[1]
+        age = self._context.api.clock.seconds_since(spec.get("renewTime"))
+        watched = monotonic() - self._seen[1]
         left = min(term - watched, max(term / 2 - watched, term - age))
         return 0 if left <= 0 else left if age > term / 2 else self._follow_seconds(lease, term)
 
@@ -117,7 +118,7 @@ class Election:
         nodes = 1 + (page["metadata"].get("remainingItemCount") or 0)
         metadata: Json = dict(lease["metadata"]) if lease else {"name": LEASE}
         metadata["annotations"] = (metadata.get("annotations") or {}) | {_FLEET: str(nodes)}
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        now = datetime.fromtimestamp(api.clock.now(), UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": self._node, "leaseDurationSeconds": term, "renewTime": now}
         body = {"apiVersion": self._target.group_version, "kind": "Lease", "metadata": metadata, "spec": spec}
         try:
@@ -130,9 +131,3 @@ class Election:
 
     def _report(self, findings: list[Finding]) -> None:
         self._context.report(findings, topic="leader")
-
-
-def _age(stamp: str | None) -> float:
-    with suppress(ValueError, TypeError):
-        return (datetime.now(UTC) - datetime.fromisoformat(stamp or "")).total_seconds()
-    return 0
