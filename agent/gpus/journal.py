@@ -5,7 +5,7 @@ Entries that a reboot makes void are kept in /run, where they cost no sync and n
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
@@ -150,7 +150,11 @@ class Journal:
         """Drop what a reboot or a reload of the driver has undone. Its successor would not be ours."""
         if self._entries:
             with suppress(UnreadableError):
-                self.update(drop=list(_void(self._entries, read_load_id(self._host))))
+                now = read_load_id(self._host)
+                if now.module and not all(entry.load.module for entry in self._entries):
+                    self._entries = tuple(replace(it, load=it.load.or_module_of(now)) for it in self._entries)
+                    self._save()
+                self.update(drop=list(_void(self._entries, now)))
 
     def decode(self, stored: StoredEntry) -> JournalEntry[Change]:
         change: Change = _UnknownChange(stored)

@@ -22,6 +22,10 @@ class DriverLoadId:
     def reloaded_since(self, before: "DriverLoadId") -> bool:
         return self.rebooted_since(before) or _differ(before.module, self.module)
 
+    def or_module_of(self, other: "DriverLoadId") -> "DriverLoadId":
+        """Fill in an unknown module from the same boot. An ID without one could never show a reload."""
+        return other if self.module is None and self.boot_id == other.boot_id else self
+
 
 def read_load_id(host: Host) -> DriverLoadId:
     module, version = host.entry(_MODULE), host.text(f"{_MODULE}/version")

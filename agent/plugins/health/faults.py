@@ -86,7 +86,8 @@ class FaultTracker:
             self.log_position = -1
         if load_id.reloaded_since(self.early_xids.load_id):
             self.early_xids.clear()
-        self.load_id = load_id
+        # What is heard while no module is loaded comes from the last one.
+        self.load_id = load_id.or_module_of(self.load_id)
 
     def withdrawn(self) -> set[str]:
         """Return the devices that a fault takes off offer."""

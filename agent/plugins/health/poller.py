@@ -65,6 +65,7 @@ class Poller:
             return False
         before, readings = dict(self._readings), {}
         self._client = None
+        self._tracker.set_load_id(read_load_id(context.host))
         self._tracker.begin_poll()
         for gpu in context.inventory.gpus:
             if reading := await self._read(gpu):
@@ -88,7 +89,7 @@ class Poller:
 
     async def _read(self, gpu: Gpu) -> Reading | None:
         """Read one GPU into the tracker. Return None if it does not answer."""
-        context, reading = self._context, None
+        context, reading, load_id = self._context, None, self._tracker.load_id
         try:
             reading = Reading(**await context.nvml.ask(gpu, "health"))
         except StartError:
@@ -101,10 +102,12 @@ class Poller:
         if not reading or reading.client != self._client:
             self._tracker.set_load_id(read_load_id(context.host))
         self._client = reading.client if reading else None
+        clearing = reading if reading and not await self._lists_former_devices(gpu, reading) else None
+        if self._tracker.load_id.reloaded_since(load_id):
+            return await self._read(gpu)  # either module may have given that answer
         if reading:
             signals = self._signals_of(gpu, reading)
         first = gpu.uuid not in self._ever_polled
-        clearing = reading if reading and not await self._lists_former_devices(gpu, reading) else None
         ended = self._tracker.observe(
             gpu.uuid, signals, clearing, since_boot(), context.settings.hold, first=first
         )

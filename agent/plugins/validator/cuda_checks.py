@@ -173,6 +173,8 @@ class CudaChecks:
         if library != results.library or load_id.reloaded_since(results.load_id):
             self._results.start_over(load_id, library)
             self._retries.clear()
+        elif (known := results.load_id.or_module_of(load_id)) != results.load_id:
+            self._results.save(replace(results, load_id=known))
         results, gpus = self._results.current, self._context.inventory.gpus
         by_uuid = in_layout(results.by_uuid, gpus)
         for gpu, device in computing_devices(*gpus):

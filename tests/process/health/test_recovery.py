@@ -56,6 +56,18 @@ async def test_faults_hold_from_the_first_list_after_a_crash_until_each_has_had_
         await kubelet.offered(3)
 
 
+async def test_a_state_that_is_read_as_its_module_goes_ends_under_a_driver_that_lacks_it(make_node, watched):
+    node = make_node(driver=NEW_DRIVER)
+    async with watched(node) as (kubelet, agent):
+        await kubelet.offered(4)
+        node.path("/sys/module/nvidia/version").unlink()
+        node.xid(0, 95)
+        await stand(node, agent, (0, "xid-95"), (0, "needs-reset"))
+        node.install_driver("550.90.07")
+        await stand(node, agent)
+        await kubelet.offered(4)
+
+
 @pytest.mark.parametrize("meanwhile", ["nothing", "restart", "reset", "reload", "reboot"])
 async def test_a_gpu_that_is_listed_late_brings_along_what_the_kernel_logged_of_it(node, watched, meanwhile):
     for index in (1, 2):

@@ -185,3 +185,20 @@ async def test_the_agent_answers_while_its_disk_stalls_and_checks_the_gpus_after
         (site / "stalled").unlink()
         await outcomes(agent, "passed", "passed")
     assert "MainThread" not in (site / "calls").read_text()
+
+
+async def test_results_that_began_between_two_modules_end_with_the_second(make_node, api):
+    node = make_node(gpus=1)
+    stored = node.path("/var/lib/gpu-node-agent/validation.json")
+    async with start(node, api) as agent:
+        await outcomes(agent, "passed")
+    document = json.loads(stored.read_text())
+    document["data"]["epoch"]["module"] = None
+    for path in node.root.glob("**/gpu-node-agent/validation.json"):
+        path.write_text(json.dumps(document))
+    async with start(node, api) as agent:
+        await outcomes(agent, "passed")
+    node.load_module()
+    node.miscompute(0)
+    async with start(node, api) as agent:
+        await outcomes(agent, "failed")
