@@ -144,6 +144,7 @@ class Journal:
         """Wait for the writes that are under way, and return whether these entries were among them."""
         self._save()
         saved = (*(await self._lasting.written() or ()), *(await self._until_reboot.written() or ()))
+        saved += tuple(replace(it, module=None) for it in saved)  # the module may have been filled in since
         return all(_encode(entry) in saved for entry in entries)
 
     def drop_void_entries(self) -> None:

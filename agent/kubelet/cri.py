@@ -1,11 +1,13 @@
 """Asks a container runtime what it is, how it is set up and what it runs. Nothing here can change it."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
-from agent.kubelet.sockets import connect
+from agent.kubelet.sockets import CallError, connect
 from agent.kubelet.wire import cri_pb2 as wire
 from agent.kubelet.wire.cri_grpc import RuntimeServiceStub
 from agent.model.injection import Mount
@@ -13,8 +15,9 @@ from agent.model.node import Subject
 from agent.model.paths import ContainerPath, HostPath
 
 _SECONDS = 3
-_SANDBOX_READY, _CONTAINER_RUNNING = 0, 1
-_POD_UID, _NAME = "io.kubernetes.pod.uid", "io.kubernetes.container.name"
+_SANDBOX_READY = 0
+_MAY_RUN = (1, 3)  # a container that runs, or that the runtime has lost track of
+_UID, _NAME = "io.kubernetes.pod.uid", "io.kubernetes.container.name"
 
 
 class RuntimeInfo(NamedTuple):
@@ -46,15 +49,13 @@ class Sandbox(NamedTuple):
 async def list_sandboxes(socket: Path) -> dict[str, Sandbox]:
     """Return each pod's sandbox, by the pod's UID. Raises CallError."""
     async with connect(socket, _SECONDS) as channel:
-        runtime = RuntimeServiceStub(channel)
-        # A pod keeps the sandboxes of its earlier starts.
-        sandboxes = (await runtime.ListPodSandbox(wire.ListPodSandboxRequest())).sandboxes
-        pods = {it.pod.uid: Subject(it.pod.namespace, it.pod.name, it.pod.uid) for it in sandboxes}
-        running = {it.pod.uid for it in sandboxes if it.state == _SANDBOX_READY}
-        if pods.keys() - running:
-            request = wire.ListContainersRequest()
-            request.filter.state.state = _CONTAINER_RUNNING
-            running |= {it.labels[_POD_UID] for it in (await runtime.ListContainers(request)).containers}
+        listing = await RuntimeServiceStub(channel).ListPodSandbox(wire.ListPodSandboxRequest())
+    pods = {it.pod.uid: Subject(it.pod.namespace, it.pod.name, it.pod.uid) for it in listing.sandboxes}
+    # A pod keeps the sandboxes of its earlier starts.
+    running = {it.pod.uid for it in listing.sandboxes if it.state == _SANDBOX_READY}
+    if pods.keys() - running:
+        with suppress(CallError):  # the ready sandboxes must count in any case
+            running |= {it.labels[_UID] for it in await _containers(socket) if it.state in _MAY_RUN}
     return {uid: Sandbox(pod, uid in running) for uid, pod in pods.items()}
 
 
@@ -65,9 +66,12 @@ class PodContainer(NamedTuple):
 
 async def list_containers(socket: Path) -> dict[str, PodContainer]:
     """Return each container's pod and name, by the container's ID. Raises CallError."""
+    return {it.id: PodContainer(it.labels[_UID], it.labels[_NAME]) for it in await _containers(socket)}
+
+
+async def _containers(socket: Path) -> Iterable[wire.Container]:
     async with connect(socket, _SECONDS) as channel:
-        listing = await RuntimeServiceStub(channel).ListContainers(wire.ListContainersRequest())
-    return {it.id: PodContainer(it.labels[_POD_UID], it.labels[_NAME]) for it in listing.containers}
+        return (await RuntimeServiceStub(channel).ListContainers(wire.ListContainersRequest())).containers
 
 
 async def container_mounts(socket: Path, id_: str) -> list[Mount]:

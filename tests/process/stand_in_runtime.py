@@ -14,9 +14,9 @@ NVIDIA_RUNTIME = "/usr/bin/nvidia-container-runtime"
 
 
 class _Service(RuntimeServiceBase):
-    def __init__(self, name, version, config, sandboxes, starting):
+    def __init__(self, name, version, config, sandboxes, containers, starting):
         self._starting = starting
-        self._sandboxes = sandboxes
+        self._sandboxes, self._containers = sandboxes, containers
         self._identity = wire.VersionResponse(name=name, version=version)
         self._details = {"config": json.dumps(config)} if config else {}
 
@@ -37,7 +37,9 @@ class _Service(RuntimeServiceBase):
 
     async def ListContainers(self, stream):  # noqa: N802
         await stream.recv_message()
-        await stream.send_message(wire.ListContainersResponse())
+        if self._containers is None:
+            raise GRPCError(Status.UNAVAILABLE, "busy")
+        await stream.send_message(wire.ListContainersResponse(containers=self._containers))
 
     async def ContainerStatus(self, stream):  # noqa: N802
         await stream.recv_message()
@@ -50,11 +52,14 @@ def sandbox(name, uid=None, *, namespace="default", ready=True):
     )
 
 
-def runtime(root, socket, name, version, config=None, sandboxes=(), *, starting=False):
-    """Return an async context manager that serves CRI on the node's socket. `starting` fails one call."""
+def runtime(root, socket, name, version, config=None, sandboxes=(), *, containers=(), starting=False):
+    """Return an async context manager that serves CRI on the node's socket.
+
+    `starting` fails one call. With `containers` of None, each list of them fails.
+    """
     path = root / socket.lstrip("/")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return serve(path, _Service(name, version, config, sandboxes, starting))
+    return serve(path, _Service(name, version, config, sandboxes, containers, starting))
 
 
 def containerd(root, version="v2.0.4", *, socket=CONTAINERD, default="runc", **config):

@@ -5,8 +5,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from agent.gpus.journal import Journal
+from agent.gpus.journal import Journal, JournalEntry
 from agent.gpus.mps import ExclusiveMode
+from agent.host.boot import read_load_id
 from agent.host.tree import Host
 from agent.model.paths import BOOT_ID
 from agent.plugins.health.faults import FaultTracker
@@ -52,12 +53,12 @@ async def test_a_reading_of_the_former_module_is_not_held_against_the_next(tmp_p
 
 async def test_a_change_that_is_recorded_between_two_modules_ends_with_the_second(tmp_path):
     kernel = Kernel(tmp_path)
-    journal = Journal(kernel.host, [ExclusiveMode], None)
-    journal.adopt("GPU-0", ExclusiveMode(0), "mps")
+    journal = Journal(kernel.host, [ExclusiveMode], MagicMock())
+    journal.update([entry := JournalEntry("GPU-0", ExclusiveMode(0), load=read_load_id(kernel.host))])
     for step in (lambda: kernel.load("550"), kernel.unload):
         step()
         journal.drop_void_entries()
-        assert len(journal.all()) == 1
+        assert await journal.is_on_disk([entry])
     kernel.load("570")
     journal.drop_void_entries()
     assert not journal.all()

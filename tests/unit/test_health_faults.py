@@ -105,6 +105,15 @@ def test_a_state_outlasts_a_failed_query_but_not_a_driver_that_lacks_it():
     assert read(tracker, 106, Reading()) == set()
 
 
+def test_a_fault_of_an_unknown_module_outlasts_the_first_that_is_seen_but_not_the_next():
+    tracker = FaultTracker(StoredFaults(START.boot_id), HealthSettings().policy)
+    tracker.add(GPU, GPU, "needs-reset", "", 0)
+    for load_id, left in ((START, {"needs-reset"}), (RELOADED, set())):
+        tracker.set_load_id(load_id)
+        read(tracker, 0, Reading(), hold=0)
+        assert read(tracker, 1, Reading(), hold=0) == left
+
+
 def test_flapping_doubles_the_hold_up_to_an_hour_and_a_quiet_hour_forgives():
     tracker, now = tracker_with(), 0
 

@@ -18,7 +18,7 @@ from agent.settings.core import Settings
 from agent.sim.cluster.pods import Admission
 from agent.sim.kubelet import StandInKubelet
 from agent.state.shared import State
-from tests.process.stand_in_runtime import CONTAINERD, runtime
+from tests.process.stand_in_runtime import CONTAINERD, runtime, sandbox
 
 GPU = "nvidia.com/gpu"
 
@@ -138,3 +138,19 @@ async def test_a_claims_pod_may_be_running_while_the_runtime_does_not_answer(tmp
     async with runtime(tmp_path, CONTAINERD, "", ""):
         assert not await ledger.is_running(claim)
     assert await ledger.is_running(claim)
+
+
+@pytest.mark.parametrize(
+    ("container", "running"),
+    [(0, {"ready"}), (1, {"ready", "stopped"}), (2, {"ready"}), (3, {"ready", "stopped"}), (None, {"ready"})],
+    ids=["created", "running", "exited", "unknown", "no-answer"],
+)
+async def test_a_drain_waits_for_a_container_that_outlives_its_sandbox(tmp_path, container, running):
+    state = State(Settings())
+    state.runtime.set(Runtime(name="containerd", version="2", source=CONTAINERD))
+    sandboxes = [sandbox("ready"), sandbox("ready", ready=False), sandbox("stopped", ready=False)]
+    labels = {"io.kubernetes.pod.uid": "stopped"}
+    containers = None if container is None else [{"id": "c", "state": container, "labels": labels}]
+    async with runtime(tmp_path, CONTAINERD, "", "", sandboxes=sandboxes, containers=containers):
+        pods = await HolderTracker(state, Host(tmp_path), None).pods_besides([])
+    assert set(pods) == {f"default/{name}" for name in running}

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent/kubelet/wire/cri.proto\x12\nruntime.v1\"\x10\n\x0eVersionRequest\"0\n\x0fVersionResponse\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"z\n\x0eStatusResponse\x12\x38\n\x07\x64\x65tails\x18\x02 \x03(\x0b\x32\'.runtime.v1.StatusResponse.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15ListPodSandboxRequest\"C\n\x16ListPodSandboxResponse\x12)\n\tsandboxes\x18\x01 \x03(\x0b\x32\x16.runtime.v1.PodSandbox\"H\n\nPodSandbox\x12+\n\x03pod\x18\x02 \x01(\x0b\x32\x1e.runtime.v1.PodSandboxMetadata\x12\r\n\x05state\x18\x03 \x01(\x05\"B\n\x12PodSandboxMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"\xab\x01\n\x15ListContainersRequest\x12\x38\n\x06\x66ilter\x18\x01 \x01(\x0b\x32(.runtime.v1.ListContainersRequest.Filter\x1a\x16\n\x05State\x12\r\n\x05state\x18\x01 \x01(\x05\x1a@\n\x06\x46ilter\x12\x36\n\x05state\x18\x02 \x01(\x0b\x32\'.runtime.v1.ListContainersRequest.State\"C\n\x16ListContainersResponse\x12)\n\ncontainers\x18\x01 \x03(\x0b\x32\x15.runtime.v1.Container\"y\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x06labels\x18\x08 \x03(\x0b\x32!.runtime.v1.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"$\n\x16\x43ontainerStatusRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x82\x01\n\x17\x43ontainerStatusResponse\x12:\n\x06status\x18\x01 \x01(\x0b\x32*.runtime.v1.ContainerStatusResponse.Status\x1a+\n\x06Status\x12!\n\x06mounts\x18\x0e \x03(\x0b\x32\x11.runtime.v1.Mount\"2\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t2\xa3\x03\n\x0eRuntimeService\x12\x42\n\x07Version\x12\x1a.runtime.v1.VersionRequest\x1a\x1b.runtime.v1.VersionResponse\x12?\n\x06Status\x12\x19.runtime.v1.StatusRequest\x1a\x1a.runtime.v1.StatusResponse\x12W\n\x0eListPodSandbox\x12!.runtime.v1.ListPodSandboxRequest\x1a\".runtime.v1.ListPodSandboxResponse\x12W\n\x0eListContainers\x12!.runtime.v1.ListContainersRequest\x1a\".runtime.v1.ListContainersResponse\x12Z\n\x0f\x43ontainerStatus\x12\".runtime.v1.ContainerStatusRequest\x1a#.runtime.v1.ContainerStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent/kubelet/wire/cri.proto\x12\nruntime.v1\"\x10\n\x0eVersionRequest\"0\n\x0fVersionResponse\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"z\n\x0eStatusResponse\x12\x38\n\x07\x64\x65tails\x18\x02 \x03(\x0b\x32\'.runtime.v1.StatusResponse.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15ListPodSandboxRequest\"C\n\x16ListPodSandboxResponse\x12)\n\tsandboxes\x18\x01 \x03(\x0b\x32\x16.runtime.v1.PodSandbox\"H\n\nPodSandbox\x12+\n\x03pod\x18\x02 \x01(\x0b\x32\x1e.runtime.v1.PodSandboxMetadata\x12\r\n\x05state\x18\x03 \x01(\x05\"B\n\x12PodSandboxMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"\x17\n\x15ListContainersRequest\"C\n\x16ListContainersResponse\x12)\n\ncontainers\x18\x01 \x03(\x0b\x32\x15.runtime.v1.Container\"\x88\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x06 \x01(\x05\x12\x31\n\x06labels\x18\x08 \x03(\x0b\x32!.runtime.v1.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"$\n\x16\x43ontainerStatusRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x82\x01\n\x17\x43ontainerStatusResponse\x12:\n\x06status\x18\x01 \x01(\x0b\x32*.runtime.v1.ContainerStatusResponse.Status\x1a+\n\x06Status\x12!\n\x06mounts\x18\x0e \x03(\x0b\x32\x11.runtime.v1.Mount\"2\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t2\xa3\x03\n\x0eRuntimeService\x12\x42\n\x07Version\x12\x1a.runtime.v1.VersionRequest\x1a\x1b.runtime.v1.VersionResponse\x12?\n\x06Status\x12\x19.runtime.v1.StatusRequest\x1a\x1a.runtime.v1.StatusResponse\x12W\n\x0eListPodSandbox\x12!.runtime.v1.ListPodSandboxRequest\x1a\".runtime.v1.ListPodSandboxResponse\x12W\n\x0eListContainers\x12!.runtime.v1.ListContainersRequest\x1a\".runtime.v1.ListContainersResponse\x12Z\n\x0f\x43ontainerStatus\x12\".runtime.v1.ContainerStatusRequest\x1a#.runtime.v1.ContainerStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,26 +53,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PODSANDBOX']._serialized_end=436
   _globals['_PODSANDBOXMETADATA']._serialized_start=438
   _globals['_PODSANDBOXMETADATA']._serialized_end=504
-  _globals['_LISTCONTAINERSREQUEST']._serialized_start=507
-  _globals['_LISTCONTAINERSREQUEST']._serialized_end=678
-  _globals['_LISTCONTAINERSREQUEST_STATE']._serialized_start=590
-  _globals['_LISTCONTAINERSREQUEST_STATE']._serialized_end=612
-  _globals['_LISTCONTAINERSREQUEST_FILTER']._serialized_start=614
-  _globals['_LISTCONTAINERSREQUEST_FILTER']._serialized_end=678
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=680
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=747
-  _globals['_CONTAINER']._serialized_start=749
-  _globals['_CONTAINER']._serialized_end=870
-  _globals['_CONTAINER_LABELSENTRY']._serialized_start=825
-  _globals['_CONTAINER_LABELSENTRY']._serialized_end=870
-  _globals['_CONTAINERSTATUSREQUEST']._serialized_start=872
-  _globals['_CONTAINERSTATUSREQUEST']._serialized_end=908
-  _globals['_CONTAINERSTATUSRESPONSE']._serialized_start=911
-  _globals['_CONTAINERSTATUSRESPONSE']._serialized_end=1041
-  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_start=998
-  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_end=1041
-  _globals['_MOUNT']._serialized_start=1043
-  _globals['_MOUNT']._serialized_end=1093
-  _globals['_RUNTIMESERVICE']._serialized_start=1096
-  _globals['_RUNTIMESERVICE']._serialized_end=1515
+  _globals['_LISTCONTAINERSREQUEST']._serialized_start=506
+  _globals['_LISTCONTAINERSREQUEST']._serialized_end=529
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=531
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=598
+  _globals['_CONTAINER']._serialized_start=601
+  _globals['_CONTAINER']._serialized_end=737
+  _globals['_CONTAINER_LABELSENTRY']._serialized_start=692
+  _globals['_CONTAINER_LABELSENTRY']._serialized_end=737
+  _globals['_CONTAINERSTATUSREQUEST']._serialized_start=739
+  _globals['_CONTAINERSTATUSREQUEST']._serialized_end=775
+  _globals['_CONTAINERSTATUSRESPONSE']._serialized_start=778
+  _globals['_CONTAINERSTATUSRESPONSE']._serialized_end=908
+  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_start=865
+  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_end=908
+  _globals['_MOUNT']._serialized_start=910
+  _globals['_MOUNT']._serialized_end=960
+  _globals['_RUNTIMESERVICE']._serialized_start=963
+  _globals['_RUNTIMESERVICE']._serialized_end=1382
 # @@protoc_insertion_point(module_scope)

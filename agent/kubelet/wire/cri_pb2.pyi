@@ -66,20 +66,8 @@ class PodSandboxMetadata(_message.Message):
     def __init__(self, name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class ListContainersRequest(_message.Message):
-    __slots__ = ("filter",)
-    class State(_message.Message):
-        __slots__ = ("state",)
-        STATE_FIELD_NUMBER: _ClassVar[int]
-        state: int
-        def __init__(self, state: _Optional[int] = ...) -> None: ...
-    class Filter(_message.Message):
-        __slots__ = ("state",)
-        STATE_FIELD_NUMBER: _ClassVar[int]
-        state: ListContainersRequest.State
-        def __init__(self, state: _Optional[_Union[ListContainersRequest.State, _Mapping]] = ...) -> None: ...
-    FILTER_FIELD_NUMBER: _ClassVar[int]
-    filter: ListContainersRequest.Filter
-    def __init__(self, filter: _Optional[_Union[ListContainersRequest.Filter, _Mapping]] = ...) -> None: ...
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ListContainersResponse(_message.Message):
     __slots__ = ("containers",)
@@ -88,7 +76,7 @@ class ListContainersResponse(_message.Message):
     def __init__(self, containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ...) -> None: ...
 
 class Container(_message.Message):
-    __slots__ = ("id", "labels")
+    __slots__ = ("id", "state", "labels")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,10 +85,12 @@ class Container(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     id: str
+    state: int
     labels: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ContainerStatusRequest(_message.Message):
     __slots__ = ("id",)

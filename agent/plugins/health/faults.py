@@ -88,6 +88,9 @@ class FaultTracker:
             self.early_xids.clear()
         # What is heard while no module is loaded comes from the last one.
         self.load_id = load_id.or_module_of(self.load_id)
+        for key, fault in self.faults.items():
+            if fault.load_id.module is None:
+                self.faults[key] = replace(fault, load_id=fault.load_id.or_module_of(load_id))
 
     def withdrawn(self) -> set[str]:
         """Return the devices that a fault takes off offer."""

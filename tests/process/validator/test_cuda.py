@@ -196,8 +196,8 @@ async def test_results_that_began_between_two_modules_end_with_the_second(make_n
     document["data"]["epoch"]["module"] = None
     for path in node.root.glob("**/gpu-node-agent/validation.json"):
         path.write_text(json.dumps(document))
-    async with start(node, api) as agent:
-        await outcomes(agent, "passed")
+    async with start(node, api):
+        await eventually(lambda: json.loads(stored.read_text())["data"]["epoch"]["module"])
     node.load_module()
     node.miscompute(0)
     async with start(node, api) as agent:
