@@ -23,6 +23,7 @@ _ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 def serve(store: StateStore) -> None:
     cache, drivers = StateCache(store), store.root / vfio.DRIVERS.lstrip("/")
+    former = ExitStack()
     while True:
         loaded = vfio.loaded_drivers(cache.current())
         with ExitStack() as opened, suppress(FileNotFoundError):
@@ -30,6 +31,7 @@ def serve(store: StateStore) -> None:
             for name, driver in ((name, driver) for name in vfio.CONTROLS for driver in loaded):
                 files[name, driver] = os.open(drivers / driver / name, os.O_RDWR | os.O_NONBLOCK)
                 opened.callback(os.close, files[name, driver])
+            former.close()
             while True:
                 is_outdated = loaded != vfio.loaded_drivers(cache.current())
                 ready = select.select(files.values(), [], [], 0 if is_outdated else 10 * _POLL_SECONDS)[0]
@@ -45,6 +47,7 @@ def serve(store: StateStore) -> None:
                             _bind(store, driver, address)
                         is_outdated = True
                 if is_outdated:
+                    former = opened.pop_all()  # a write would be lost if its FIFO had no reader meanwhile
                     break
         time.sleep(_POLL_SECONDS)
 
