@@ -123,6 +123,10 @@ class GpuRepair:
         except NothingChangedError:  # such as a disk that is full, which says nothing about the GPU
             records.cancel(uuid)
             raise
+        except ResetError as error:
+            if error.had_no_effect and not self._context.inventory.driver:  # a release came first
+                records.cancel(uuid)
+            raise
         records.update_gpu(uuid, step=Step.CHECKING)
         self.reporter.announce_reset(cause)
 

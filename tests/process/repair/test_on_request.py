@@ -1,11 +1,19 @@
 """An annotation resets one GPU, also while automatic repair is off."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
 from tests.process.health.looks import NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, says
+from tests.process.sharing.support import eventually
 
 RESET, HALVES = "gpu-node-agent/reset", "nvidia.com/mig-3g.40gb"
+
+
+def runs_nvidia_smi(node):
+    with suppress(OSError):
+        return any("nvidia-smi" in Path(f"/proc/{pid}/cmdline").read_text() for pid in node.clients())
 
 
 async def test_the_command_in_the_fix_resets_one_gpu_once_it_is_free_and_restores_its_layout(
@@ -82,7 +90,7 @@ async def test_a_reset_on_request_is_made_once_though_the_driver_is_released_mea
         await kubelet.offered(4)
         node.hang(0, "gpuSimResetGpu")
         api.set_annotations({RESET: "0"})
-        await agent.logged(message="GPU 0: reset")
+        await eventually(lambda: runs_nvidia_smi(node))
         api.set_labels({"gpu-node-agent/release-driver": "true"})
         await says(agent, "driver-releasing")
         node.clear_faults()
@@ -90,6 +98,22 @@ async def test_a_reset_on_request_is_made_once_though_the_driver_is_released_mea
         api.set_labels({"gpu-node-agent/release-driver": None})
         await api.until(lambda: RESET not in api.annotations)
         assert node.gpus[0].resets == 1
+
+
+async def test_a_reset_that_a_release_forestalls_is_no_attempt(node, api, watched):
+    async with watched(node, HEALTH__ENABLED="false") as (kubelet, agent):
+        await kubelet.offered(4)
+        node.hang(0, "nvmlDeviceGetPersistenceMode")  # the last question before nvidia-smi
+        api.set_annotations({RESET: "0"})
+        await agent.logged(message="GPU 0: reset")
+        api.set_labels({"gpu-node-agent/release-driver": "true"})
+        await agent.logged(code="driver-releasing")
+        node.clear_faults()
+        await says(agent, "driver-released")
+        assert node.gpus[0].resets == 0
+        api.set_labels({"gpu-node-agent/release-driver": None})
+        await api.until(lambda: RESET not in api.annotations)
+        assert (node.gpus[0].resets, agent.events(code="repair-failed")) == (1, [])
 
 
 async def test_a_reset_on_request_of_a_gpu_that_must_be_replaced_ends(node, api, watched):
