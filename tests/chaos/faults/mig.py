@@ -102,6 +102,8 @@ def kill_in_mig_change(world, random):
 
 def stick_rollback(world, random):
     """Make every step fail from some point on. Then let the driver recover, and choose another layout."""
+    # One that is scheduled late would need a new instance, which the driver is about to refuse.
+    world.drain([pod for pod in world.asking_for(scenario.PARTITION) if not world.containers_of(pod)])
     layout = _prepare_change(world, random)
     world.intent.half_made = _staying(world, layout)
     world.sim.fail_mig_call(random.randint(2, MIG_CALLS), onwards=True)
