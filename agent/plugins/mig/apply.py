@@ -18,6 +18,7 @@ from agent.plugins.mig.plan import (
     named_by,
     plan_node,
     read_node,
+    reads_more_than,
 )
 from agent.plugins.mig.progress import MigProgress, MigResult, Stage
 from agent.plugins.mig.settings import MigSettings
@@ -172,15 +173,22 @@ class MigApplier:
         self, request: MigRequest, progress: MigProgress
     ) -> tuple[dict[str, GpuPlan], NodeLayout] | None:
         """Plan, and wait until nobody is in the way. Replan when the node changes. Raises UsageError."""
-        context, holders_are_fresh = self._context, False
+        context, holders_are_fresh, recoveries = self._context, False, 0
 
         def premises() -> object:
             holders = context.state.holders.current
             faulty = self._empties_node and holders.unreadable
-            return context.inventory.gpus, holders.devices, faulty, left_alone(context)
+            return context.inventory.gpus, holders.devices, faulty, left_alone(context), recoveries
 
         def is_wanted(planned_on: object) -> bool:
             return progress.is_wanted() and bool(context.inventory.driver) and planned_on == premises()
+
+        async def make_way(node: NodeLayout, scheduler_has_seen: bool) -> object:
+            nonlocal recoveries
+            if await reads_more_than(context, node):  # the inventory does not always show that
+                recoveries += 1
+                return True
+            return await self._make_way(progress, scheduler_has_seen)
 
         while is_wanted(planned_on := premises()):
             node = await read_node(context)
@@ -194,8 +202,8 @@ class MigApplier:
             if plan:
                 self._withhold(request.name, plan, progress)
             progress.approve(context.inventory.gpus)
-            still_wanted, make_way = partial(is_wanted, planned_on), partial(self._make_way, progress)
-            if not plan or await self.reservation.wait(still_wanted, make_way):
+            still_wanted = partial(is_wanted, planned_on)
+            if not plan or await self.reservation.wait(still_wanted, partial(make_way, node)):
                 return plan, node
         return None
 

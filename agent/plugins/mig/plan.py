@@ -1,6 +1,7 @@
 """Turns a request into a plan for the whole node, before anything is touched."""
 
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 
 from agent.plugin import Context, NvmlError
@@ -40,6 +41,16 @@ async def read_node(context: Context[MigSettings]) -> NodeLayout:
         except NvmlError as error:
             node.unreadable.append(f"GPU {gpu.index} cannot be read: {error}.")
     return node
+
+
+async def reads_more_than(context: Context[MigSettings], node: NodeLayout) -> bool:
+    """Say whether a GPU that was left out of this reading answers now."""
+    read = {state.uuid for state in node.states}
+    for gpu in (gpu for gpu in context.inventory.gpus if gpu.uuid not in read):
+        with suppress(NvmlError):
+            await context.gpus.read_mig(gpu)
+            return True
+    return False
 
 
 def left_to_claims(context: Context[MigSettings]) -> set[str]:

@@ -11,7 +11,7 @@ from agent.model.controls import RELEASE_LABEL
 from agent.plugins.mig.control import call_agent
 from agent.plugins.mig.stored import MigRequest
 from agent.settings.document import ConfigText
-from tests.process.mig.rig import BIG, NEW, OLD, SMALL, STATE, STEPS, resource
+from tests.process.mig.rig import BIG, MID, NEW, OLD, SMALL, STATE, STEPS, resource
 from tests.process.other_plugin import by_variable, other_plugin
 from tests.process.sharing.support import eventually
 
@@ -263,3 +263,18 @@ async def test_a_config_whose_only_gpu_cannot_be_read_for_a_while_is_applied_aft
     rig.node.clear_faults()
     await rig.reaches("first")
     assert rig.has([[SMALL], *OLD[1:]])
+
+
+async def test_a_gpu_that_answers_again_joins_the_change_that_waits_for_a_pod(rig):
+    await rig.serve()
+    holder = await rig.hold(1, MID)
+    rig.node.fail("nvmlDeviceGetGpuInstancePossiblePlacements_v2", "UNKNOWN", 0)
+    rig.ask("new")
+    await rig.says("pending", "held by pod default/trainer")
+    assert rig.node.gpus[0].uuid in rig.healthy
+    rig.node.clear_faults()
+    await rig.kubelet.until(lambda: rig.node.gpus[0].uuid not in rig.healthy, "GPU 0 to be withheld")
+    rig.kubelet.end(holder)
+    await rig.reaches("new")
+    assert rig.has(NEW)
+    assert len(rig.agent.events(message="Applying new.")) == 1
