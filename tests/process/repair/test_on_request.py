@@ -1,19 +1,13 @@
 """An annotation resets one GPU, also while automatic repair is off."""
 
 import re
-from contextlib import suppress
-from pathlib import Path
 
 from tests.process.health.looks import NEW_DRIVER, read_again, stand, told
 from tests.process.repair.looks import ON, says
 from tests.process.sharing.support import eventually
+from tests.process.validator.looks import child_of
 
 RESET, HALVES = "gpu-node-agent/reset", "nvidia.com/mig-3g.40gb"
-
-
-def runs_nvidia_smi(node):
-    with suppress(OSError):
-        return any("nvidia-smi" in Path(f"/proc/{pid}/cmdline").read_text() for pid in node.clients())
 
 
 async def test_the_command_in_the_fix_resets_one_gpu_once_it_is_free_and_restores_its_layout(
@@ -90,7 +84,7 @@ async def test_a_reset_on_request_is_made_once_though_the_driver_is_released_mea
         await kubelet.offered(4)
         node.hang(0, "gpuSimResetGpu")
         api.set_annotations({RESET: "0"})
-        await eventually(lambda: runs_nvidia_smi(node))
+        await eventually(lambda: child_of(node, "nvidia-smi"))
         api.set_labels({"gpu-node-agent/release-driver": "true"})
         await says(agent, "driver-releasing")
         node.clear_faults()

@@ -7,7 +7,6 @@ from contextlib import chdir
 import pytest
 from grpclib.exceptions import GRPCError
 
-from agent.kubelet.wire import cri_pb2
 from agent.model.controls import CLEAR_FAULTS, DEPLOY, EXCLUDE
 from agent.sim.demo.capabilities import stand_in_for_capability_nodes
 from agent.sim.demo.process import AgentProcess
@@ -319,7 +318,7 @@ async def test_an_ended_pod_whose_sandbox_was_seen_holds_nothing_while_another_s
 
 
 async def test_of_two_runtimes_the_one_that_runs_pods_is_asked_about_them(node, start):
-    pods = [cri_pb2.PodSandbox(pod={"name": "agent", "namespace": "default", "uid": "1"}, state=0)]
+    pods = [sandbox("agent", "1")]
     async with (
         runtime(node.root, CONTAINERD, "containerd", "v2.0.4"),
         runtime(node.root, "/run/crio/crio.sock", "cri-o", "1.33.0", sandboxes=pods),

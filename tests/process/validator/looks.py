@@ -20,12 +20,12 @@ async def outcomes(agent, *wanted):
     return [check["reason"] for check in kernels(report)]
 
 
-def child_of(node):
-    """Return the pid of the CUDA check's child process, or None if it does not hold the driver."""
+def child_of(node, program="agent.cuda.child"):
+    """Return the pid of this program, by default the CUDA check, or None if it does not hold the driver."""
     for pid in node.clients():
         try:
             with open(f"/proc/{pid}/cmdline") as command:
-                if "agent.cuda.child" in command.read():
+                if program in command.read():
                     return pid
         except OSError:
             pass
