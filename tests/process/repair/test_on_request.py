@@ -94,12 +94,13 @@ async def test_a_reset_on_request_is_made_once_though_the_driver_is_released_mea
         assert node.gpus[0].resets == 1
 
 
-async def test_a_reset_that_a_release_forestalls_is_no_attempt(node, api, watched):
-    async with watched(node, HEALTH__ENABLED="false") as (kubelet, agent):
+async def test_a_reset_that_a_release_forestalls_is_no_attempt(make_node, api, watched):
+    node = make_node(extras=["persistenced"])
+    async with watched(node) as (kubelet, agent):
         await kubelet.offered(4)
-        node.hang(0, "nvmlDeviceGetPersistenceMode")  # the last question before nvidia-smi
+        node.hang(0, "nvmlDeviceSetPersistenceMode")  # the last step before the reset
         api.set_annotations({RESET: "0"})
-        await agent.logged(message="GPU 0: reset")
+        await eventually(lambda: child_of(node, "nvidia-smi"))
         api.set_labels({"gpu-node-agent/release-driver": "true"})
         await agent.logged(code="driver-releasing")
         node.clear_faults()
